@@ -1,0 +1,5 @@
+"""Tensor operations that torch lacks."""
+
+from pyro_devguide.ops.distance import cdist
+
+__all__ = ["cdist"]
