@@ -1,0 +1,97 @@
+"""Find the tensors that a model can reach, without running it."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger, _bound_partial, _context_wrap
+
+from pyro_devguide.placement.place import DISTRIBUTIONS, Place
+
+# The search runs at every step of a hand-written guide, so its cost is bounded.
+_ITEMS_PER_CONTAINER = 64
+_OBJECTS = 1000
+_INERT = (str, bytes, int, float, type, types.ModuleType, types.NoneType, range)
+
+
+@dataclass
+class Evidence:
+    """The places of the tensors found, and the priors that were built ahead of the call."""
+
+    parameters: set[Place] = field(default_factory=set)
+    data: set[Place] = field(default_factory=set)
+    priors: list[Any] = field(default_factory=list)
+
+    def add(self, tensor: torch.Tensor) -> None:
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        (self.parameters if is_parameter else self.data).add(Place.of(tensor))
+
+
+def peel(fn: Any) -> tuple[list[Messenger], Any]:
+    """Split ``handler(handler(inner))`` into its handlers, outermost first, and ``inner``."""
+    handlers = []
+    while isinstance(fn, _bound_partial) and getattr(fn.func, "func", None) is _context_wrap:
+        handler, fn = fn.func.args  # type: ignore[attr-defined]
+        handlers.append(handler)
+    return handlers, fn
+
+
+def search(*roots: Any) -> Evidence:
+    """Look through containers, objects, modules, partials, closures and the globals in use."""
+    evidence, seen, queue = Evidence(), set(), deque(roots)
+    while queue and len(seen) < _OBJECTS:
+        item = queue.popleft()
+        if isinstance(item, _INERT) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            evidence.add(item)
+        elif isinstance(item, DISTRIBUTIONS):
+            evidence.priors.append(item)
+        else:
+            queue.extend(_contents(item))
+    return evidence
+
+
+def _contents(item: Any) -> Iterable[Any]:
+    if isinstance(item, (dict, types.MappingProxyType)):
+        return islice(item.values(), _ITEMS_PER_CONTAINER)
+    if isinstance(item, (list, tuple)):
+        return item[:_ITEMS_PER_CONTAINER]
+    if isinstance(item, _bound_partial):
+        return [item.func]
+    if isinstance(item, functools.partial):
+        return [item.func, item.args, item.keywords]
+    if isinstance(item, types.MethodType):
+        return [item.__self__, item.__func__]
+    if isinstance(item, types.FunctionType):
+        return _reached_by(item)
+    if isinstance(item, Messenger) and not isinstance(item, torch.nn.Module):
+        return [getattr(item, "data", None)]  # What ``poutine.condition`` observes.
+    fields: Mapping[str, Any] = getattr(item, "__dict__", {})
+    if isinstance(item, torch.nn.Module):
+        names = ("_parameters", "_buffers", "_modules", "_pyro_samples", "_model")
+        public = [value for name, value in fields.items() if not name.startswith("_")]
+        return [*filter(None, map(fields.get, names)), *public]
+    return islice(fields.values(), _ITEMS_PER_CONTAINER)
+
+
+def _reached_by(fn: types.FunctionType) -> list[Any]:
+    reached = [fn.__defaults__, fn.__kwdefaults__]
+    for cell in fn.__closure__ or ():
+        try:
+            reached.append(cell.cell_contents)
+        except ValueError:  # The variable has no value yet.
+            continue
+    for value in map(fn.__globals__.get, fn.__code__.co_names):
+        # Helpers from the model's own file count; a library's functions do not.
+        if not isinstance(value, types.FunctionType) or value.__globals__ is fn.__globals__:
+            reached.append(value)
+    return reached
