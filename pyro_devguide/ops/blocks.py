@@ -38,6 +38,9 @@ def offsets_of(counts: Tensor) -> Tensor:
 
 
 def owners(offsets: Tensor, length: int) -> Tensor:
-    """The run that each of ``length`` positions lies in, with no memory spent per run."""
+    """The run that each of ``length`` positions lies in."""
+    if len(offsets) <= length:
+        return torch.repeat_interleave(offsets.diff())
+    # Slower, but spends no memory on the runs, of which there may be 10^8.
     positions = torch.arange(length, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), positions, right=True) - 1

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,8 @@ from pyro_devguide.ops.rows import (
     squared_norms,
     stored,
 )
+
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 class Upstream(NamedTuple):
@@ -57,7 +60,7 @@ class _Weights(NamedTuple):
 
 
 def distances(x: Rows, y: Rows, squared: bool, dtype: torch.dtype) -> Tensor:
-    result = torch.empty(len(x), len(y), dtype=dtype, device=x.device)
+    result = _empty_result((len(x), len(y)), dtype, x.device)
     if not result.numel():
         return result
     x, y = without_offsets(*narrowed(x, y))
@@ -162,6 +165,14 @@ def full_gradient(upstream: Upstream, x: SparseRows, y: Rows) -> SparseRows:
     columns = used.new_empty(len(is_shared)).masked_scatter_(is_shared, used.expand(len(x), -1))
     values[own_positions], columns[own_positions] = own_gradient.values, x_own.columns
     return SparseRows(offsets_of(x_own.counts + len(used)), columns, values, x.width)
+
+
+def _empty_result(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # NumPy asks Linux for huge pages and torch does not. Faulting in a large result's small pages
+    # can take longer than computing it.
+    if device.type == "cpu" and dtype in _NUMPY_DTYPES and shape[0] * shape[1] >= 2**20:
+        return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _parts(upstream: Upstream, y: Rows) -> Iterator[tuple[Upstream, Rows]]:

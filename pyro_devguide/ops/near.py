@@ -31,7 +31,7 @@ def near_pairs(tile: Tensor, x_limits: Tensor, y_limits: Tensor) -> tuple[Tensor
         return rows, rows
     (columns,) = (~(tile.amin(0) > y_limits)).nonzero(as_tuple=True)
     limits = torch.minimum(x_limits[rows, None], y_limits[columns])
-    i, j = ((tile[rows[:, None], columns] <= limits) | limits.isinf()).nonzero(as_tuple=True)
+    i, j = ((tile[:, columns][rows] <= limits) | limits.isinf()).nonzero(as_tuple=True)
     return rows[i], columns[j]
 
 
@@ -45,7 +45,7 @@ def exact_squared_distances(x: Rows, y: Rows, i: Tensor, j: Tensor) -> Tensor:
         return exact_squared_distances(y, x, j, i)
     else:
         for span in weighted_spans(x.counts[i] + y.counts[j]):
-            result[span] = squared_norms(_sparse_difference(x, y, i[span], j[span]))
+            result[span] = squared_norms(_sparse_difference(x.take(i[span]), y.take(j[span])))
     return result
 
 
@@ -56,18 +56,19 @@ def dense_differences(x: Tensor, y: Rows, i: Tensor, j: Tensor) -> Iterator[tupl
         if isinstance(y, Tensor):
             difference -= y[j[span]]
         else:
-            pair, positions = y.entries_of(j[span])
-            difference[pair, y.columns[positions]] -= y.values[positions]
+            others = y.take(j[span])
+            difference[others.rows, others.columns] -= others.values
         yield span, difference
 
 
-def _sparse_difference(x: SparseRows, y: SparseRows, i: Tensor, j: Tensor) -> SparseRows:
-    (x_pair, in_x), (y_pair, in_y) = x.entries_of(i), y.entries_of(j)
+def _sparse_difference(x: SparseRows, y: SparseRows) -> SparseRows:
+    if torch.equal(x.offsets, y.offsets) and torch.equal(x.columns, y.columns):
+        return replace(x, values=x.values - y.values)  # As on the diagonal of cdist(a, a).
     return SparseRows.from_entries(
-        torch.cat([x_pair, y_pair]),
-        torch.cat([x.columns[in_x], y.columns[in_y]]),
-        torch.cat([x.values[in_x], -y.values[in_y]]),
-        (len(i), x.width),
+        torch.cat([x.rows, y.rows]),
+        torch.cat([x.columns, y.columns]),
+        torch.cat([x.values, -y.values]),
+        x.shape,
     )
 
 

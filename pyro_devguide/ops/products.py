@@ -26,7 +26,7 @@ _MULTIPLY_ADD_COST = {torch.float32: 0.06, torch.float64: 0.4}
 
 
 def product_tiles(x: Rows, y: Rows) -> Tiles:
-    """Yield ``x @ y.T`` as (rows, columns, tile). The caller may overwrite each tile."""
+    """Yield ``x @ y.T`` as (rows, columns, tile). A tile is the caller's until the next one."""
     if isinstance(x, Tensor):
         if isinstance(y, Tensor):
             return _dense_tiles(x, y)
@@ -114,9 +114,11 @@ def _joined_tiles(x: SparseRows, y: SparseRows, native: bool) -> Tiles:
     y_columns = y.transposed()
     y_native = _to_native(y_columns) if native else None
     # The native kernel reads all of y's offsets at each call, so a tile has to outweigh them.
-    for rows in spans(len(x), max(block_size(x.device), y.width) // len(y)):
+    height = max(max(block_size(x.device), y.width) // len(y), 1)
+    buffer = x.values.new_empty(min(height, len(x)), len(y))
+    for rows in spans(len(x), height):
         part = x[rows]
-        tile = part.values.new_zeros(len(part), len(y))
+        tile = buffer[: len(part)].zero_()
         if y_native is None:
             for entry, y_rows, y_values in _join(part, y_columns):
                 cells = part.rows[entry] * len(y) + y_rows

@@ -34,13 +34,13 @@ class SparseRows:
             keys, order = keys.sort(stable=True)
             keys, slots = keys.unique_consecutive(return_inverse=True)
             values = values.new_zeros(len(keys)).index_add_(0, slots, values[order])
-            columns = keys % width
+            columns = torch.empty_like(keys).scatter_(0, slots, columns[order])
         row_starts = torch.arange(height + 1, device=keys.device) * width
         offsets = torch.searchsorted(keys, row_starts)
         return cls(offsets, columns.contiguous(), values.contiguous(), width)
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.shape[0] - 1
 
     def __getitem__(self, span: slice) -> SparseRows:
         entries = self.entries_in(span)
@@ -57,7 +57,7 @@ class SparseRows:
 
     @property
     def nnz(self) -> int:
-        return len(self.values)
+        return self.values.shape[0]
 
     @cached_property
     def counts(self) -> Tensor:
@@ -85,10 +85,17 @@ class SparseRows:
         shifts = self.offsets[rows] - (counts.cumsum(0) - counts)
         return owner, shifts.index_select(0, owner) + torch.arange(len(owner), device=self.device)
 
+    def take(self, rows: Tensor) -> SparseRows:
+        _, positions = self.entries_of(rows)
+        columns, values = (x.index_select(0, positions) for x in (self.columns, self.values))
+        return SparseRows(offsets_of(self.counts[rows]), columns, values, self.width)
+
     def transposed(self) -> SparseRows:
-        order = self.columns.argsort(stable=True)
+        keys = self.columns.int() if self.width < 2**31 else self.columns  # Sorts twice as fast.
+        order = keys.argsort(stable=True)
+        rows, values = (x.index_select(0, order) for x in (self.rows, self.values))
         offsets = offsets_of(self.columns.bincount(minlength=self.width))
-        return SparseRows(offsets, self.rows[order], self.values[order], len(self))
+        return SparseRows(offsets, rows, values, len(self))
 
     def compacted(self) -> tuple[Tensor, SparseRows]:
         """The columns that hold an entry, and this matrix without the others."""
