@@ -1,8 +1,17 @@
-"""The surrogate ELBO, its presets and its cost accumulator."""
+"""The surrogate ELBO, its presets and its cost accumulator.
 
-from pyro.infer import TraceEnum_ELBO
+``run`` draws the sites while ``tracker`` learns what depends on them, ``densities`` turns them
+into costs, ``particle`` adds the score terms, and ``surrogate`` averages over particles.
+"""
 
-from .surrogate import SurrogateELBO, Trace_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
+from pyro_devguide.elbo.costs import add_cost
+from pyro_devguide.elbo.presets import (
+    Trace_ELBO,
+    TraceEnum_ELBO,
+    TraceGraph_ELBO,
+    TraceMeanField_ELBO,
+)
+from pyro_devguide.elbo.surrogate import SurrogateELBO, surrogate_loss
 
 __all__ = [
     "SurrogateELBO",
@@ -10,4 +19,6 @@ __all__ = [
     "TraceGraph_ELBO",
     "TraceMeanField_ELBO",
     "Trace_ELBO",
+    "add_cost",
+    "surrogate_loss",
 ]

@@ -1,93 +1,247 @@
-"""The ELBO as a flat sum of costs."""
+"""The surrogate ELBO: a flat sum of costs whose gradient estimates that of their expectation."""
 
 from __future__ import annotations
 
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyro.infer
 import torch
 from pyro import poutine
-from pyro.distributions.util import is_identically_zero, scale_and_mask
-from pyro.poutine.util import site_is_subsample
-from pyro.util import check_model_guide_match
+from pyro.infer.enum import get_importance_trace
+from pyro.infer.util import is_validation_enabled
+from pyro.poutine.guide import GuideMessenger
+from torch import Tensor
+
+from pyro_devguide.elbo import faults
+from pyro_devguide.elbo.accumulator import total
+from pyro_devguide.elbo.baselines import baseline_options, leave_one_out_across
+from pyro_devguide.elbo.densities import Densities
+from pyro_devguide.elbo.estimators import check_options
+from pyro_devguide.elbo.gradients import PendingGradients
+from pyro_devguide.elbo.particle import Particle, running
+from pyro_devguide.elbo.run import Program, plates_of
+from pyro_devguide.placement import placed, placed_pair
+
+_PARTICLES = "num_particles_vectorized"  # Pyro's name for the plate.
+_OPTIONS = (
+    "num_particles", "vectorize_particles", "estimator", "temperature", "straight_through",
+    "baseline", "sticking_the_landing", "analytic_kl",
+)  # fmt: skip
 
 
-def _total(terms: list[torch.Tensor]) -> torch.Tensor:
-    groups: dict[Any, list[torch.Tensor]] = {}
-    for term in terms:
-        groups.setdefault((term.device, term.dtype), []).append(term.sum())
-    sums = [torch.stack(group).sum() for group in groups.values()] or [torch.zeros(())]
-    return sum(sums[1:], sums[0])
+@dataclass(frozen=True)
+class Nesting:
+    """How deep the plates of one model and guide were found to be, the particles' included."""
 
+    model: Any
+    guide: Any
+    depth: int
 
-def _sites(trace: Any) -> list[Any]:
-    return [s for s in trace.nodes.values() if s["type"] == "sample" and not site_is_subsample(s)]
-
-
-def _log_prob(site: Any) -> torch.Tensor:
-    return scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
+    def is_of(self, model: Any, guide: Any) -> bool:
+        return (self.model, self.guide) == (model, guide)  # Bound methods are only ever equal.
 
 
 class SurrogateELBO(pyro.infer.ELBO):
-    """Minus the ELBO, summed flat."""
+    r"""Minus the ELBO, :math:`E_q[\log q(z) - \log p(x, z)]`, plus any added costs.
+
+    It takes the arguments of Pyro's ``ELBO``, and these by keyword. A guide site's ``infer`` dict
+    overrides the first four.
+
+    Args:
+        estimator: For sites that are not reparameterised: ``"score_function"``, ``"disarm"`` or
+            the biased ``"gumbel_softmax"``. Sites that it cannot serve use the score function.
+        temperature: Of the Gumbel-softmax relaxation; a number or a tensor.
+        straight_through: Whether relaxed sites take discrete values in the forward pass.
+        baseline: ``"leave_one_out"``, or a dict of Pyro's baseline options.
+        sticking_the_landing: Whether to drop the part of the entropy's gradient whose mean is zero.
+        analytic_kl: Whether to use closed-form KL divergences where they exist and are valid.
+
+    Example:
+        >>> elbo = SurrogateELBO(num_particles=4, baseline="leave_one_out")
+        >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), elbo)  # doctest: +SKIP
+    """
 
     def __init__(
         self,
         *args: Any,
         estimator: str = "score_function",
+        temperature: float | Tensor = 0.5,
+        straight_through: bool = False,
+        baseline: str | Mapping[str, Any] | None = None,
         sticking_the_landing: bool = False,
         analytic_kl: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.sticking_the_landing = sticking_the_landing
+        self.estimator, self.baseline = estimator, baseline
+        self.temperature, self.straight_through = temperature, straight_through
+        self.sticking_the_landing, self.analytic_kl = sticking_the_landing, analytic_kl
+        self._nesting: Nesting | None = None
+        if not (self.num_particles >= 1 and self.num_particles == int(self.num_particles)):
+            raise ValueError(f"num_particles must be a positive integer, not {self.num_particles}.")
+        where = f"for {type(self).__name__}"
+        check_options(self._options(), where)
+        if baseline_options(baseline, where)["leave_one_out"] and self.num_particles < 2:
+            raise ValueError("The leave-one-out baseline needs 2 or more particles.")
 
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_nesting": None}  # The model may not be picklable.
+
+    def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
+        """Estimate the loss. If it is not finite, a warning names the site."""
+        losses, evidence = [], []
+        for particle in self._particles(model, guide, args, kwargs, gradients=False):
+            losses.append(particle.loss.detach())
+            evidence.append(faults.Evidence.of(particle))
+        loss = self._mean(losses).item()
+        if not math.isfinite(loss):
+            warnings.warn(faults.describe_loss(loss, evidence), RuntimeWarning, stacklevel=2)
+        return loss
+
+    def differentiable_loss(
+        self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """A scalar with the value and the gradient that ``loss_and_grads`` would give."""
+        return self._surrogate(model, guide, args, kwargs)
+
+    def surrogate_loss(self, program: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Like the function ``surrogate_loss``, with this object's particles and estimators."""
+        return self._surrogate(None, program, args, kwargs)
+
+    def loss_and_grads(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
+        """Estimate the loss and add its gradient to each parameter's ``.grad``.
+
+        Raises:
+            FloatingPointError: If the loss is NaN or a parameter's gradient is not finite. It
+                names the site, and the parameters' ``.grad`` are left as they were.
+        """
+        losses, evidence = [], []
+        with PendingGradients() as pending:
+            for particle in self._particles(model, guide, args, kwargs):
+                surrogate = total([particle.loss, *particle.corrections()])
+                pending.watch(particle.params)
+                if surrogate.requires_grad:
+                    self._mean([surrogate]).backward(retain_graph=self.retain_graph)
+                losses.append(particle.loss.detach())
+                evidence.append(faults.Evidence.of(particle))
+            loss = self._mean(losses)
+            value = total([loss, pending.checksum()]).item()
+            if not math.isfinite(value):
+                value = loss.item()
+                faults.check_step(value, pending.named(), evidence)
+        return value
+
+    def _surrogate(
+        self, model: Callable | None, guide: Callable, args: Sequence, kwargs: Mapping
+    ) -> Tensor:
+        particles = list(self._particles(model, guide, args, kwargs, torch.is_grad_enabled()))
+        corrections = [term for particle in particles for term in particle.corrections()]
+        loss = self._mean([p.loss for p in particles] + [c - c.detach() for c in corrections])
+        if is_validation_enabled():
+            faults.require_finite(loss, [faults.Evidence.of(p) for p in particles])
+        return loss
+
+    def _mean(self, losses: list[Tensor]) -> Tensor:
+        return total(losses) / self.num_particles if self.num_particles > 1 else total(losses)
+
+    def _particles(
+        self,
+        model: Callable | None,
+        guide: Callable,
+        args: Sequence,
+        kwargs: Mapping,
+        gradients: bool = True,
+    ) -> Iterator[Particle]:
+        """Particles come one by one, so that each graph can be freed before the next is built."""
         messenger = poutine.unwrap(guide)
-        if isinstance(messenger, poutine.messenger.Messenger):
-            guide(*args, **kwargs)
-            return messenger.get_traces()
-        guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)
-        model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(*args, **kwargs)
-        if pyro.infer.util.is_validation_enabled():
-            check_model_guide_match(model_trace, guide_trace, self.max_plate_nesting)
-        return model_trace, guide_trace
+        if model is None or not isinstance(messenger, GuideMessenger):
+            messenger = None
+        placed_model, placed_guide = (
+            (None, placed(guide)) if model is None else placed_pair(model, guide)
+        )
+        program = Program(
+            placed_guide,
+            placed_model,
+            args,
+            kwargs,
+            self._options(),
+            messenger,
+            self.max_plate_nesting,
+        )
+        if self.vectorize_particles:
+            yield self._vectorised(program, model, guide, gradients)
+            return
+        waiting = []
+        for _ in range(int(self.num_particles)):
+            particle = Particle(program, gradients)
+            if any(term.needs_other_particles for term in particle.terms):
+                waiting.append(particle)
+            else:
+                yield particle
+        leave_one_out_across(term for particle in waiting for term in particle.terms)
+        yield from waiting
 
-    def differentiable_loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Any:
-        losses = []
-        for model_trace, guide_trace in self._get_traces(model, guide, args, kwargs):
-            log_q, scores = [], []
-            for site in _sites(guide_trace):
-                parts = site["fn"].score_parts(site["value"])
-                term = scale_and_mask(parts.log_prob, site["scale"], site["mask"])
-                if not is_identically_zero(parts.score_function):
-                    scores.append(parts.score_function)
-                    term = term.detach()
-                log_q.append(term)
-            loss = _total(log_q) - _total([_log_prob(site) for site in _sites(model_trace)])
-            if scores:
-                score = _total(scores)
-                loss = loss + loss.detach() * (score - score.detach())
-            losses.append(loss)
-        return _total(losses) / self.num_particles
+    def _vectorised(self, program: Program, model: Any, guide: Any, gradients: bool) -> Particle:
+        if math.isfinite(self.max_plate_nesting):
+            return Particle(self._in_particle_plate(program, self.max_plate_nesting), gradients)
+        known = self._nesting
+        if known is None or not known.is_of(model, guide):
+            self._nesting = known = Nesting(model, guide, self._probe_depth(program))
+        try:
+            return Particle(self._in_particle_plate(program, known.depth), gradients)
+        except (ValueError, RuntimeError, IndexError):
+            # Other arguments may lead the same model into deeper plates.
+            if (depth := self._probe_depth(program)) <= known.depth:
+                raise
+        self._nesting = Nesting(model, guide, depth)
+        return Particle(self._in_particle_plate(program, depth), gradients)
 
-    def loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
-        return self.differentiable_loss(model, guide, *args, **kwargs).item()
+    def _probe_depth(self, program: Program) -> int:
+        with poutine.block(), running(program, scored=()) as run:
+            run.execute()
+            if is_validation_enabled():
+                Densities(run)  # Shape checks are strictest before there is a particle dim.
+        sites = [*run.guide_trace.nodes.values(), *run.model_trace.nodes.values()]
+        dims = [dim for site in sites if site["type"] == "sample" for _, dim in plates_of(site)]
+        return -min(dims, default=0) + (self.num_particles > 1)
 
-    def loss_and_grads(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> float:
-        loss = self.differentiable_loss(model, guide, *args, **kwargs)
-        if loss.requires_grad:
-            loss.backward(retain_graph=self.retain_graph)
-        return loss.item()
+    def _in_particle_plate(self, program: Program, depth: int) -> Program:
+        if self.num_particles == 1:
+            return program._replace(max_plate_nesting=depth)
+
+        def in_plate(fn: Callable) -> Callable:
+            return pyro.plate(_PARTICLES, int(self.num_particles), dim=-depth)(fn)
+
+        return program._replace(
+            guide=in_plate(program.guide),
+            model=None if program.model is None else in_plate(program.model),
+            max_plate_nesting=depth,
+            particles=(_PARTICLES, -depth),
+        )
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
+
+    def _get_trace(self, model: Callable, guide: Callable, args: Any, kwargs: Any) -> Any:
+        """Pyro's scored pair of traces, for tools that ask any ``ELBO`` for them."""
+        model, guide = placed_pair(model, guide)
+        return get_importance_trace("flat", self.max_plate_nesting, model, guide, args, kwargs)
 
 
-class Trace_ELBO(SurrogateELBO):
-    """Pyro's name for the default settings."""
+def surrogate_loss(program: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
+    r"""Run ``program(*args, **kwargs)``, which samples and calls ``add_cost``.
 
+    The result's value is the total cost :math:`c`, and its gradient estimates :math:`\nabla E[c]`.
+    For particles and other defaults, use ``SurrogateELBO(...).surrogate_loss``.
 
-class TraceGraph_ELBO(SurrogateELBO):
-    """Pyro's name for the default settings, where there are discrete sites."""
-
-
-class TraceMeanField_ELBO(SurrogateELBO):
-    """Pyro's name for analytic KL divergences."""
+    Example:
+        >>> p = torch.tensor(0.5, requires_grad=True)
+        >>> def program():
+        ...     add_cost("heads", pyro.sample("coin", pyro.distributions.Bernoulli(p)))
+        >>> surrogate_loss(program).backward()  # doctest: +SKIP
+    """
+    return SurrogateELBO().surrogate_loss(program, *args, **kwargs)

@@ -1,0 +1,193 @@
+"""Follow sampled values through torch operators, to learn what depends on them.
+
+Tensors stay plain. Marks are kept by storage, so they survive views, ``detach`` and writes in
+place. Operators carry marks from inputs to outputs; the function hook covers the few Python calls
+that read a tensor without running an operator on it.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from pyro.poutine.scale_messenger import ScaleMessenger
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_devguide.capture import interpose
+from pyro_devguide.elbo.ancestry import Ancestry, union
+
+_READS = {
+    Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__bool__,
+    Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.__complex__, Tensor.__format__,
+    Tensor.__repr__, Tensor.__reduce_ex__,
+}  # fmt: skip
+_COPIES = {
+    torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new, Tensor.__deepcopy__
+}  # fmt: skip
+_VALIDATION = {
+    Distribution.__init__.__code__,
+    Distribution._validate_sample.__code__,
+    ScaleMessenger.__init__.__code__,
+}
+_SHAPE_ONLY = {
+    "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_empty",
+    "new_zeros", "new_ones", "new_full",
+}  # fmt: skip
+_INDEX = torch.ops.aten.index.Tensor
+
+
+class _Traits(NamedTuple):
+    reveals: bool  # Its inputs' values reach Python, as a number or as a shape.
+    random: bool
+    view: bool
+    shape_only: bool
+    written: list[tuple[int, str]]
+
+
+@functools.cache
+def _traits(op: Any) -> _Traits:
+    tags = set(op.tags)
+    reveals = bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+    random = torch.Tag.nondeterministic_seeded in tags
+    shape_only = op.overloadpacket.__name__ in _SHAPE_ONLY
+    return _Traits(reveals, random, op.is_view, shape_only, interpose.written_arguments(op))
+
+
+def _tensors(items: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += _tensors(item)
+    return found
+
+
+def _storage(tensor: Tensor) -> Any:
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):  # Sparse tensors and wrappers have none.
+        return None
+
+
+def _is_validating() -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code not in _VALIDATION:
+        frame = frame.f_back
+    return frame is not None
+
+
+class Tracker:
+    """Dependence on marked tensors. It costs nothing until ``start`` is called.
+
+    ``escaped`` holds the sites whose values have reached Python, and ``random_calls`` counts
+    random operators.
+    """
+
+    def __init__(self, start_hooks: Callable[[interpose.Hook, interpose.Hook], None]) -> None:
+        self.escaped: Ancestry | None = None
+        self.random_calls = 0
+        self._start_hooks, self._started, self._indexing = start_hooks, False, False
+        self._storages: WeakKeyDictionary[Any, Ancestry | None] = WeakKeyDictionary()
+        # table[z] depends on z although the storage it views does not. Tensors are kept alive
+        # here so that their ids stay theirs.
+        self._views: dict[int, tuple[Tensor, Ancestry | None]] = {}
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._start_hooks(self._on_function, self._on_operator)
+
+    def add_source(self, value: Any, sites: Ancestry | None) -> None:
+        """Declare that ``value`` depends on ``sites``."""
+        self.start()
+        if interpose.AVAILABLE and isinstance(value, Tensor):
+            self._mark(value, sites)
+        else:
+            self.escaped = union(self.escaped, sites)
+
+    def ancestry(self, *values: Any) -> Ancestry | None:
+        """The sites that any of the tensors among ``values`` depends on."""
+        sites = None
+        for tensor in _tensors(values) if self._started else ():
+            if (storage := _storage(tensor)) is not None:
+                sites = union(sites, self._storages.get(storage))
+            if id(tensor) in self._views:
+                sites = union(sites, self._views[id(tensor)][1])
+        return sites
+
+    def _mark(self, tensor: Tensor, sites: Ancestry | None, *, as_view: bool = False) -> None:
+        storage = None if as_view else _storage(tensor)
+        if storage is None:
+            self._views[id(tensor)] = tensor, union(sites, self.ancestry(tensor))
+        else:
+            self._storages[storage] = union(sites, self._storages.get(storage))
+
+    def _pass_on(self, sites: Ancestry | None, result: Tensor) -> None:
+        """Give a function's result the marks that its operators have not."""
+        own = self.ancestry(result)
+        if union(own, sites) is not own:
+            self._mark(result, sites, as_view=True)
+
+    def _escape(self, sites: Ancestry | None) -> None:
+        if sites is not None and not _is_validating():
+            self.escaped = union(self.escaped, sites)
+
+    def _on_operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        traits = _traits(op)
+        self.random_calls += traits.random
+        if traits.shape_only or (traits.view and not self._views):
+            return result
+        sites = self.ancestry(*args, *kwargs.values())
+        if sites is None:
+            return result
+        if op is _INDEX:  # Only boolean masks decide the shape of the result.
+            masks = [i for i in _tensors(args[1]) if i.dtype in (torch.bool, torch.uint8)]
+            self._escape(self.ancestry(masks))
+        elif traits.reveals and not self._indexing:
+            self._escape(sites)
+        if traits.view and id(args[0]) not in self._views:
+            return result
+        written = [args[i] if i < len(args) else kwargs.get(key) for i, key in traits.written]
+        for tensor in _tensors((result, written)):
+            self._mark(tensor, sites, as_view=traits.view)
+        return result
+
+    def _on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.__getitem__ or func is Tensor.__setitem__:
+            return self._index(func, args)
+        if func in _READS:
+            self._escape(self.ancestry(args[0]))
+        result = func(*args, **kwargs)
+        copies = func in _COPIES or (self._views and func == Tensor.data.__get__)  # type: ignore[attr-defined]
+        if copies:
+            self._pass_on(self.ancestry(*args, *kwargs.values()), result)
+        return result
+
+    def _index(self, func: Any, args: Sequence[Any]) -> Any:
+        """Torch reads a 0-dim index as a number, but the number never reaches the program."""
+        key = args[1] if isinstance(args[1], tuple) else (args[1],)
+        for item in key:
+            if isinstance(item, slice):
+                self._escape(self.ancestry(item.start, item.stop, item.step))
+            elif isinstance(item, Tensor) and item.dtype == torch.bool and not item.dim():
+                self._escape(self.ancestry(item))
+        sites = self.ancestry(key)
+        if sites is None:
+            return func(*args)
+        self._indexing = True
+        try:
+            result = func(*args)
+        finally:
+            self._indexing = False
+        if result is None:
+            self._mark(args[0], sites)
+        else:
+            self._pass_on(sites, result)
+        return result
