@@ -1,0 +1,57 @@
+"""Decides whether two ways of computing a step differ by more than rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+_NUDGES = 4
+
+
+def precision(dtypes: Iterable[torch.dtype]) -> float:
+    """The rounding error of the coarsest floating-point type."""
+    return max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0.0)
+
+
+def agree(
+    run: Callable[[], Sequence[Tensor]],
+    expected: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    eps: float,
+) -> bool:
+    """Whether ``run()`` gives ``expected``.
+
+    Near an optimum a gradient is what is left after large terms cancel, and no fixed tolerance
+    suits. So a difference is also accepted if nudging ``parameters`` by a few roundings moves
+    the result as much.
+    """
+    actual = [t.detach().cpu() for t in run()]
+    excess = [_excess(a, e.detach().cpu(), eps) for a, e in zip(actual, expected, strict=True)]
+    originals = [p.clone() for p in parameters]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for _ in range(_NUDGES):
+            if not any(excess):
+                break
+            for p, original in zip(parameters, originals, strict=True):
+                noise = torch.randn(p.shape, generator=generator, device="cpu").to(p)
+                p.copy_(original + 4 * eps * (original.abs() + 1) * noise)
+            moved = [_excess(n.detach().cpu(), a, 0.0) for n, a in zip(run(), actual, strict=True)]
+            excess = [
+                0.0 if e <= 4 * m < torch.inf else e for e, m in zip(excess, moved, strict=True)
+            ]
+    finally:
+        for p, original in zip(parameters, originals, strict=True):
+            p.copy_(original)
+    return not any(excess)
+
+
+def _excess(actual: Tensor, expected: Tensor, eps: float) -> float:
+    """The largest difference among those that exceed the tolerance."""
+    actual, expected = actual.reshape(-1).double(), expected.reshape(-1).double()
+    size = expected.abs().nan_to_num(0.0, 0.0)
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    difference = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0.0)
+    return float((difference * (difference > eps**0.5 * (size + 0.01 * size.max()))).max())

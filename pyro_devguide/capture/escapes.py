@@ -1,0 +1,105 @@
+"""Catches the ways in which values and gradients slip past the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .tape import Uncapturable
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
+_PRINTERS = {Tensor.__repr__, Tensor.__format__}
+_CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+_REFUSED = {
+    Tensor.data.__set__: "it assigns to a tensor's .data",  # type: ignore[attr-defined]
+    Tensor.backward: "it calls backward() itself",
+    Tensor.apply_: "it calls apply_()",
+    Tensor.__deepcopy__: "it deep-copies a tensor",
+}
+_WATCHED = {*_READERS, *_PRINTERS, *_CONSTRUCTORS, *_REFUSED}
+_WATCHED |= {Tensor.register_hook, Tensor.__getitem__}
+
+
+class Escapes(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _WATCHED or self.recorder.failure is not None:
+            return func(*args, **kwargs)
+        if func is Tensor.__getitem__:
+            return self._index(*args)
+        if func in _PRINTERS and args[0].is_floating_point():
+            with self._paused():  # Text for a log. An integer may be part of a site's name.
+                return func(*args, **kwargs)
+        if func in _CONSTRUCTORS and len(args) > (place := _CONSTRUCTORS[func]):
+            return self._construct(func, args, kwargs, place)
+        with self._paused():
+            self.recorder.attempt(self._note, func, args)
+        return func(*args, **kwargs)
+
+    def _note(self, func: Any, args: tuple) -> None:
+        if func in _REFUSED:
+            raise Uncapturable(_REFUSED[func])
+        if func is Tensor.register_hook:
+            self.recorder.hides_gradients = True
+        elif args:
+            self.recorder.assume_unchanged(args[0])
+
+    def _construct(self, func: Any, args: tuple, kwargs: dict, place: int) -> Tensor:
+        """``torch.tensor([a, b])`` reads ``a`` and ``b`` unseen, so copy them in again."""
+        result = func(*args, **kwargs)
+        pending = [((), args[place])] if isinstance(args[place], list | tuple) else []
+        while pending:
+            index, item = pending.pop()
+            if isinstance(item, Tensor):
+                result.detach()[index] = item.detach().reshape(())
+            elif isinstance(item, list | tuple):
+                pending.extend(((*index, i), inner) for i, inner in enumerate(item))
+        return result
+
+    def _index(self, tensor: Tensor, index: Any) -> Tensor:
+        """torch reads a 0-dim index into Python. For a sampled one, gather instead."""
+        items = list(index) if type(index) is tuple else [index]
+        if not any(map(self._is_sampled_integer, items)) or not all(map(_is_plain, items)):
+            return tensor[index]
+        dim = 0
+        for place, item in enumerate(items):
+            if item is Ellipsis:
+                dim = tensor.dim() - sum(later is not None for later in items[place + 1 :])
+            elif isinstance(item, Tensor):
+                tensor = tensor[(slice(None),) * dim + (item.reshape(1),)]
+                items[place] = 0
+            dim += item is not None and item is not Ellipsis
+        return tensor[tuple(items)]
+
+    def _is_sampled_integer(self, item: Any) -> bool:
+        if not (isinstance(item, Tensor) and _is_plain(item)):
+            return False
+        with self._paused():
+            window = self.recorder.attempt(self.recorder.memory.read, item)
+        return window is not None and window.value.varies
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self.recorder.paused = True
+        try:
+            yield
+        finally:
+            self.recorder.paused = False
+
+
+def _is_plain(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return item.dim() == 0 and item.dtype in (torch.int64, torch.int32)
+    return item is None or item is Ellipsis or type(item) in (int, slice)

@@ -1,0 +1,62 @@
+"""Batches a function of tensors, for callers that differentiate or vmap it themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import noise
+from .memory import span
+from .plan import Plan
+from .recorder import Recorder
+from .tape import Input, Passes, Uncapturable, Value
+
+
+@dataclass(frozen=True)
+class Batched:
+    """A recorded function. Frozen, so that guards do not walk its plan."""
+
+    plan: Plan
+    arguments: Sequence[Value]
+    outside: Sequence[tuple[Value, Input]]
+    noise: Sequence[tuple[Value, tuple]]
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        feed = dict(zip(self.arguments, tensors, strict=True))
+        for value, (tensor, part) in self.outside:
+            feed[value] = span(tensor if part is None else part(tensor))
+        for value, law in self.noise:
+            feed[value] = noise.fresh(law, value.shape, value.dtype, value.device)
+        return tuple(self.plan.run(feed))
+
+
+def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> Batched:
+    recorder = Recorder(Passes())
+    tensors = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]
+    arguments = [recorder.memory.admit(t, Input(t), varies=True).base for t in tensors]
+    try:
+        with noise.borrowed_generators(), torch.enable_grad(), recorder.running():
+            outputs = function(*tensors)
+        recorder.attempt(recorder.finish, outputs)
+    finally:
+        recorder.memory.undo()
+    tape = recorder.tape
+    if recorder.failure is not None:
+        raise Uncapturable(str(recorder.failure)) from recorder.failure
+    if tape.branch_varies:
+        raise Uncapturable(f"it branches on a value ({tape.branch})")
+    if tape.writes:
+        raise Uncapturable("it changes a tensor from outside in place")
+    if recorder.hides_gradients and any(window.carries_gradient for window in tape.outputs):
+        raise Uncapturable("it has a custom gradient")
+
+    pools, laws = {}, []
+    for law, members in noise.pooled(tape):
+        pool = Value((sum(value.size for value in members),), members[0].dtype, members[0].device)
+        pools[pool] = members
+        laws.append((pool, law))
+    outside = list(tape.inputs.items())[len(arguments) :]
+    return Batched(Plan(tape.nodes, tape.outputs, pools, Passes()), arguments, outside, laws)

@@ -1,0 +1,132 @@
+"""Remembers the Python state that a graph was recorded in, and notices when it changes."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, call, is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_LARGE = 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
+_PLAIN = (numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size)
+
+try:
+    from torch._C._dynamo.guards import dict_version
+except ImportError:
+
+    def dict_version(_: Any) -> Any:  # type: ignore[misc]
+        return object()
+
+
+class Slot(NamedTuple):
+    """A place that holds an object: ``read(holder, key)`` gave ``value``."""
+
+    read: Callable[[Any, Any], Any]
+    holder: Any
+    key: Any
+    value: Any
+    name: str
+    users: bool  # Whether the user's code, rather than a library's, can see it.
+
+    def changed(self) -> bool:
+        return not same(self.read(self.holder, self.key), self.value)
+
+
+class Gauge(NamedTuple):
+    """A property that is compared by value: ``read(holder)`` gave ``value``."""
+
+    read: Callable[[Any], Any]
+    holder: Any
+    value: Any
+    name: str
+    users: bool
+
+    def changed(self) -> bool:
+        return self.read(self.holder) != self.value
+
+
+def same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(same, first, second))
+    return isinstance(first, _PLAIN) and bool(first == second)
+
+
+def describe(tensor: Tensor) -> tuple:
+    """All that a graph assumes about a tensor, other than where its memory is."""
+    if tensor.layout is torch.strided:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+    if tensor.layout is torch.sparse_coo:
+        parts = tensor._indices(), tensor._values()
+        return tensor.shape, tensor.is_coalesced(), tensor.requires_grad, *map(describe, parts)
+    return tensor.shape, tensor.layout, describe(tensor.values())
+
+
+def torch_settings() -> tuple:
+    """The global switches that change what a function computes."""
+    modes = torch._C._len_torch_function_stack()
+    return torch.get_default_dtype(), torch.get_default_device() if modes else None
+
+
+def _place(tensor: Tensor) -> tuple:
+    return describe(tensor), tensor.data_ptr() if tensor.layout is torch.strided else None
+
+
+def tensor_gauges(tensors: Iterable[Tensor], brief: bool) -> list[Gauge]:
+    """``brief`` trusts a tensor that kept its address to have kept its shape: it is 5x faster."""
+    reads = (Tensor.data_ptr, attrgetter("requires_grad")) if brief else (_place,)
+    name = "the memory, shape or requires_grad of a tensor"
+    return [
+        Gauge(read, tensor, read(tensor), name, False)
+        for tensor in tensors
+        for read in (reads if tensor.layout is torch.strided else (_place,))
+    ]
+
+
+class Guards:
+    """Checks all slots and gauges in a few C-level loops, since it runs before every step."""
+
+    def __init__(self, watched: Sequence[Slot | Gauge]) -> None:
+        by_holder: dict[int, list[Slot]] = {}
+        for slot in watched:
+            if isinstance(slot, Slot):
+                by_holder.setdefault(id(slot.holder), []).append(slot)
+        self._slots: list[Slot] = []
+        self._gauges = [gauge for gauge in watched if isinstance(gauge, Gauge)]
+        self._dicts: list[list[Slot]] = []
+        for slots in by_holder.values():
+            if len(slots) > _LARGE and isinstance(slots[0].holder, dict):
+                self._dicts.append(slots)
+            else:
+                self._slots += slots
+        self._versioned = [slots[0].holder for slots in self._dicts]
+        self._versions = list(map(dict_version, self._versioned))
+        self._slot_columns = [[slot[i] for slot in self._slots] for i in range(4)]
+        self._gauge_columns = [[gauge[i] for gauge in self._gauges] for i in range(3)]
+
+    def broken(self) -> str | None:
+        """The name of something that has changed, if anything has."""
+        reads, holders, keys, values = self._slot_columns
+        if not all(map(is_, map(call, reads, holders, keys), values)):
+            if name := _first_change(self._slots):
+                return name
+            values[:] = map(call, reads, holders, keys)  # Equal, so watch the new objects.
+        reads, holders, values = self._gauge_columns
+        if list(map(call, reads, holders)) != values:
+            return _first_change(self._gauges)
+        if (versions := list(map(dict_version, self._versioned))) != self._versions:
+            for slots, old, new in zip(self._dicts, self._versions, versions, strict=True):
+                if old != new and (name := _first_change(slots)):
+                    return name
+            self._versions = versions
+        return None
+
+
+def _first_change(watched: Iterable[Slot | Gauge]) -> str | None:
+    return next((each.name for each in watched if each.changed()), None)

@@ -1,0 +1,148 @@
+"""Turns a tape's many inputs into the few tensors that a graph takes, and keeps them current."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import noise
+from .memory import span
+from .tape import Input, Tape, Uncapturable, Value
+
+MANY_TENSORS = 16  # More small tensors than this travel as one.
+SMALL_TENSOR = 4096  # Elements.
+
+Fetch = Callable[[Sequence[Tensor]], Tensor]  # From the arguments of a call.
+
+
+class Bundle(NamedTuple):
+    """Tensors that lie end to end in ``memory``. One alone is its own memory."""
+
+    members: Sequence[Tensor]
+    memory: Tensor
+
+
+class Inputs:
+    """``tensors[i]`` holds ``values[i]`` once `load` has run.
+
+    Tensors from outside are read live, so that changes made in place need no guard.
+    """
+
+    def __init__(
+        self, tape: Tape, arguments: Sequence[Tensor], bundles: Sequence[Bundle] = ()
+    ) -> None:
+        self.values: list[Value] = []
+        self.tensors: list[Tensor] = []
+        self.pools: dict[Value, Sequence[Value]] = {}
+        self.watched: list[Tensor] = []  # Each must keep its memory and `requires_grad`.
+        self.fetches: list[tuple[int, Fetch]] = []
+        self._gathers: list[tuple[Tensor, Callable[[Sequence[Tensor]], list[Tensor]]]] = []
+        self._fills: list[Callable[[], Any]] = []
+        self._draws: list[tuple[Hashable, tuple[Tensor, int, Value]]] = []
+        self._place = {id(tensor): i for i, tensor in enumerate(arguments)}
+
+        loose = dict(tape.inputs)
+        by_tensor = {id(source.tensor): value for value, source in loose.items()}
+        for members, memory in bundles:
+            values = [by_tensor.get(id(t)) or Value(t.shape, t.dtype, t.device) for t in members]
+            self._add_pool(values, memory)
+            for value in values:
+                loose.pop(value, None)
+
+        kinds: dict[Hashable, list[Value]] = defaultdict(list)
+        for value in loose:
+            alone = value.size > SMALL_TENSOR or value in tape.writes
+            kinds[value if alone else (value.dtype, value.device, value.differentiable)].append(
+                value
+            )
+        for values in kinds.values():
+            if len(values) > MANY_TENSORS:
+                self._add_copied(values, [loose[value] for value in values], arguments)
+            else:
+                for value in values:
+                    self._add_alone(value, loose[value], arguments)
+        self._add_noise(tape)
+
+    def load(self, arguments: Sequence[Tensor]) -> None:
+        for slot, fetch in self.fetches:
+            self.tensors[slot] = fetch(arguments)
+        for memory, pieces in self._gathers:
+            torch.cat(pieces(arguments), out=memory)
+
+    def draw(self) -> None:
+        for fill in self._fills:
+            fill()
+
+    def same_noise(self) -> noise.Redraw:
+        """A mode in which eager code draws what the graph last saw."""
+        return noise.Redraw(self._each_draw())
+
+    def _each_draw(self) -> Iterator[tuple[Hashable, Tensor]]:
+        for law, (memory, start, value) in self._draws:
+            yield law, memory.view(-1)[start : start + value.size].view(value.shape)
+
+    def _add(self, value: Value, tensor: Tensor) -> None:
+        self.values.append(value)
+        self.tensors.append(tensor)
+
+    def _add_pool(self, members: Sequence[Value], memory: Tensor) -> None:
+        pool = Value(tuple(memory.shape), memory.dtype, memory.device)
+        pool.differentiable = any(value.differentiable for value in members)
+        self.pools[pool] = members
+        self._add(pool, memory)
+
+    def _fetch(self, source: Input) -> Fetch | None:
+        """How to find the tensor at each step; None if its memory stays put."""
+        tensor, part = source
+        place = self._place.get(id(tensor))
+        if place is None:
+            self.watched.append(tensor)
+            return None if part is None else lambda arguments: span(part(tensor).detach())
+        if part is not None:
+            return lambda arguments: span(part(arguments[place]))
+        return lambda arguments: span(arguments[place])
+
+    def _add_alone(self, value: Value, source: Input, arguments: Sequence[Tensor]) -> None:
+        if value.differentiable and span(source.tensor).numel() != source.tensor.numel():
+            raise Uncapturable("a parameter has gaps in its memory")
+        if fetch := self._fetch(source):
+            self.fetches.append((len(self.tensors), fetch))
+        self._add(value, fetch(arguments) if fetch else span(source.tensor.detach()))
+
+    def _add_copied(
+        self, values: Sequence[Value], sources: Sequence[Input], arguments: Sequence[Tensor]
+    ) -> None:
+        fetches = list(map(self._fetch, sources))
+        moving = [(i, fetch) for i, fetch in enumerate(fetches) if fetch]
+        flat = [
+            (fetch(arguments) if fetch else span(source.tensor.detach())).view(-1)
+            for fetch, source in zip(fetches, sources, strict=True)
+        ]
+
+        def pieces(arguments: Sequence[Tensor]) -> list[Tensor]:
+            for i, fetch in moving:
+                piece = fetch(arguments)
+                flat[i] = piece if piece.dim() == 1 else piece.view(-1)
+            return flat
+
+        memory = torch.cat(flat)
+        self._gathers.append((memory, pieces))
+        self._add_pool(values, memory)
+
+    def _add_noise(self, tape: Tape) -> None:
+        """Noise is drawn ahead of the graph, so that replayed and compiled steps agree."""
+        places = {}
+        for (fill, *numbers), values in noise.pooled(tape):
+            memory = torch.cat([tape.noise[value].drawn.reshape(-1) for value in values])
+            self._fills.append(partial(fill, memory, *numbers))
+            self._add_pool(values, memory)
+            start = 0
+            for value in values:
+                places[value] = (memory, start, value)
+                start += value.size
+        self._draws = [(law, places[value]) for value, (law, _) in tape.noise.items()]

@@ -1,0 +1,155 @@
+"""Random numbers: which can be drawn ahead of a graph, and how to give a run the same again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .tape import Shape, Tape, Value
+
+aten = torch.ops.aten
+
+
+class Interceptor(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def _in_place(op: Any) -> Callable[[tuple], tuple]:
+    return lambda args: (op, *args[1:])
+
+
+def _permutation(out: Tensor, size: int) -> None:
+    torch.randperm(size, out=out)
+
+
+# Each maps an operator's arguments to ``(fill, *numbers)``; ``fill(out, *numbers)`` draws again.
+LAWS: dict[Any, Callable[[tuple], tuple]] = {
+    aten.randn.default: lambda args: (Tensor.normal_,),
+    aten.randn_like.default: lambda args: (Tensor.normal_,),
+    aten.rand.default: lambda args: (Tensor.uniform_,),
+    aten.rand_like.default: lambda args: (Tensor.uniform_,),
+    aten.randint.default: lambda args: (Tensor.random_, 0, args[0]),
+    aten.randint.low: lambda args: (Tensor.random_, *args[:2]),
+    aten.randperm.default: lambda args: (_permutation, args[0]),
+    aten.normal.float_float: lambda args: (Tensor.normal_, *args[:2]),
+    aten.bernoulli_.float: _in_place(Tensor.bernoulli_),
+    getattr(aten.random_, "from"): _in_place(Tensor.random_),
+    aten.random_.to: _in_place(Tensor.random_),
+    **{
+        getattr(aten, name).default: _in_place(getattr(Tensor, name))
+        for name in ("normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_")
+    },
+}
+
+
+def pooled(tape: Tape) -> list[tuple[tuple, list[Value]]]:
+    """Each law with the noise that one long draw from it can serve."""
+    pools: dict[Any, tuple[tuple, list[Value]]] = {}
+    for value, (law, _) in tape.noise.items():
+        key = value if law[0] is _permutation else (law, value.dtype, value.device)
+        pools.setdefault(key, (law, []))[1].append(value)
+    return list(pools.values())
+
+
+def fresh(law: tuple, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new draw. Under vmap it starts from a random factory, so that each row gets its own."""
+    fill, *numbers = law
+    if fill is _permutation:
+        return torch.rand(shape, device=device).argsort().to(dtype)
+    return fill(torch.rand(shape, device=device).to(dtype), *numbers)
+
+
+def _bernoulli(probs: Tensor) -> Tensor:
+    wide = torch.promote_types(probs.dtype, torch.float32)
+    return (torch.rand(probs.shape, dtype=wide, device=probs.device) < probs).to(probs.dtype)
+
+
+def _normal(mean: Tensor | float, std: Tensor | float = 1.0) -> Tensor:
+    like = mean + std
+    return mean + std * torch.randn_like(like)  # type: ignore[arg-type]
+
+
+def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor | None:
+    if count > 1 and (not replacement or count * weights.size(-1) > 4096):
+        return None
+    wide = torch.promote_types(weights.dtype, torch.float32)
+    shape = (*weights.shape[:-1], count, weights.size(-1))
+    # The first of several exponential clocks to ring is chosen in proportion to its rate.
+    waits = weights.new_empty(shape, dtype=wide).exponential_()
+    return (weights.unsqueeze(-2) / waits.clamp_min(torch.finfo(wide).tiny)).argmax(-1)
+
+
+# Draws restated as arithmetic on noise, which batches and compiles. None means "not this call".
+_RESTATED: dict[Any, Callable[..., Tensor | None]] = {
+    aten.bernoulli.default: _bernoulli,
+    aten.bernoulli_.Tensor: lambda out, probs: out.copy_(_bernoulli(probs.expand_as(out))),
+    aten.multinomial.default: _multinomial,
+    aten.normal.Tensor_Tensor: _normal,
+    aten.normal.Tensor_float: _normal,
+    aten.normal.float_Tensor: _normal,
+}
+
+
+def restated(mode: TorchDispatchMode, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
+    """Make a draw from plain noise, under ``mode``; None where it has to stay as it is."""
+    if op not in _RESTATED or kwargs.get("generator") is not None:
+        return None
+    with mode, torch.no_grad():
+        return _RESTATED[op](*args)
+
+
+class Redraw(Interceptor):
+    """Runs a function on noise that a graph has already seen.
+
+    Were a step that took another branch to draw afresh, that branch would be taken too seldom.
+    Noise is independent of all that came before it, so it stays valid past the fork.
+    """
+
+    def __init__(self, draws: Iterable[tuple[Any, Tensor]]) -> None:
+        super().__init__()
+        self._draws = iter(draws)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = restated(self, op, args, kwargs or {})
+        if result is None:
+            result = op(*args, **(kwargs or {}))
+        if op in LAWS and result.numel():
+            law, old = next(self._draws, (None, result))
+            if law == LAWS[op](args) and (old.shape, old.dtype) == (result.shape, result.dtype):
+                result.copy_(old)
+        return result
+
+
+def generator_states() -> Callable[[], None]:
+    """Return a function that puts torch's generators back to where they are now."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = torch.get_device_module(accelerator) if accelerator else None
+    in_use = module is not None and getattr(module, "is_initialized", module.is_available)()
+    states = [module.get_rng_state(i) for i in range(module.device_count())] if in_use else []  # type: ignore[union-attr]
+    host = torch.get_rng_state()
+
+    def rewind() -> None:
+        for index, state in enumerate(states):
+            module.set_rng_state(state, index)  # type: ignore[union-attr]
+        torch.set_rng_state(host)
+
+    return rewind
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Draws inside this block leave no mark on the run, so a seed still reproduces it."""
+    rewind = generator_states()
+    try:
+        yield
+    finally:
+        rewind()

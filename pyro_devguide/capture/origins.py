@@ -1,0 +1,53 @@
+"""Tells users' code from libraries', to name the line at fault and to know what to guard."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("pyro_devguide", "pyro", "torch", "opt_einsum", "numpy", "scipy", "pandas", "sklearn"),
+    *("matplotlib", "tqdm", "lightning", "pytorch_lightning", "pytest", "_pytest", "hypothesis"),
+}
+# These read a boolean only to raise or warn.
+_VALIDATORS = {
+    "Distribution.__init__",
+    "Distribution._validate_sample",
+    "ScaleMessenger.__init__",
+    "warn_if_nan",
+    "warn_if_inf",
+    "require_finite",
+}
+
+
+def is_library(module: str | None) -> bool:
+    return module is not None and module.partition(".")[0] in _LIBRARIES
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_line() -> str:
+    """Where the user's code is now."""
+    for frame in _frames():
+        if not is_library(frame.f_globals.get("__name__")):
+            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+    return "library code"
+
+
+def user_level() -> int:
+    """The ``stacklevel`` at which the caller's warning points at the user's code."""
+    names = (frame.f_globals.get("__name__") for frame in _frames())
+    return next((level for level, name in enumerate(names) if not is_library(name)), 1)
+
+
+def in_validation() -> bool:
+    for frame in _frames():
+        if frame.f_code.co_qualname in _VALIDATORS:
+            return is_library(frame.f_globals.get("__name__"))
+    return False

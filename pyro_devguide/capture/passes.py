@@ -1,0 +1,124 @@
+"""Rewrites of a whole tape. Each is one sweep, in time linear in the tape."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .builder import Builder
+from .restating import MANY_OPERANDS
+from .tape import CONCAT, OPERAND, Node, Passes, Tape, Value, Window
+
+aten = torch.ops.aten
+_LARGEST_STACKED_TERM = 4096  # Elements. Stacking larger terms costs more than it saves.
+
+
+def pruned(nodes: Sequence[Node], outputs: Iterable[Window]) -> list[Node]:
+    """The nodes that ``outputs`` need, and all draws, so that generators advance alike."""
+    needed = {w.value.node for w in outputs}
+    kept = []
+    for node in reversed(nodes):
+        if node in needed or node.drawn is not None:
+            needed.update(w.value.node for w in node.operands)
+            kept.append(node)
+    return kept[::-1]
+
+
+def on_gradient_path(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[Node | None]:
+    """The nodes whose backward autograd would run.
+
+    Any other must stay out of their batches: its zero gradient times an infinite slope is NaN.
+    """
+    reached = {w.value.node for w in outputs if w.carries_gradient}
+    for node in reversed(nodes):
+        if node in reached:
+            reached.update(w.value.node for w in node.operands if w.carries_gradient)
+    return reached
+
+
+def use_counts(nodes: Sequence[Node], outputs: Iterable[Window]) -> Counter[Value]:
+    uses = Counter(w.value for node in nodes for w in node.operands)
+    uses.update(w.value for w in outputs)
+    return uses
+
+
+def with_flat_sums(nodes: Sequence[Node], outputs: Sequence[Window]) -> list[Node]:
+    """Turn ``((a + b) + c) + ...``, which looks like a recurrence, into one sum."""
+    uses = use_counts(nodes, outputs)
+    terms: dict[Window, list[Window]] = {}
+    for node in filter(_is_plain_sum, nodes):
+        total = node.outputs[0].whole()  # type: ignore[union-attr]
+        parts = [
+            terms.pop(w) if w in terms and uses[w.value] == 1 and w.shape == total.shape else [w]
+            for w in node.operands
+        ]
+        shorter, longer = sorted(parts, key=len)
+        longer.extend(shorter)
+        terms[total] = longer
+
+    builder = Builder(Tape(), Passes(merge=False))
+    long_sums = {w.value.node: (w.shape, t) for w, t in terms.items() if len(t) > MANY_OPERANDS}
+    for node in nodes:
+        if node in long_sums:
+            shape, addends = long_sums[node]
+            stacked = builder.concat([w.expand(shape) for w in addends], (len(addends), *shape))
+            node.op, node.args, node.operands = aten.sum.dim_IntList, (OPERAND, (0,)), (stacked,)
+        builder.tape.nodes.append(node)
+    return pruned(builder.tape.nodes, outputs)
+
+
+def _is_plain_sum(node: Node) -> bool:
+    if node.op is not aten.add.Tensor or node.kwargs or len(node.operands) != 2:
+        return False
+    total = node.outputs[0]
+    return (
+        total is not None
+        and node.orders == (None,)
+        and total.dtype in (torch.float32, torch.float64)
+        and total.size <= _LARGEST_STACKED_TERM
+        and all(
+            (w.value.dtype, w.value.device) == (total.dtype, total.device) for w in node.operands
+        )
+    )
+
+
+def order_free_concats(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[Node | None]:
+    """Concatenations that are only ever reduced to one number, so need no reordering."""
+    uses = use_counts(nodes, outputs)
+    return {
+        operand.value.node
+        for node in nodes
+        if node.op in (aten.sum.default, aten.all.default)
+        or (node.op is aten.sum.dim_IntList and math.prod(node.outputs[0].shape) == 1)  # type: ignore[union-attr]
+        for operand in node.operands
+        if operand == operand.value.whole() and uses[operand.value] == 1
+        if operand.value.node is not None and operand.value.node.op is CONCAT
+    }
+
+
+def fingerprint(tape: Tape) -> bytes:
+    """Equal for two tapes only if they compute the same from their inputs and noise."""
+    digest = hashlib.blake2b()
+    numbers: dict[Value | None, int] = {}
+
+    def describe(windows: Iterable[Window]) -> list[tuple]:
+        described = []
+        for value, *layout in windows:
+            if value not in numbers and value.constant is not None:
+                digest.update(value.constant.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+            described.append((numbers.setdefault(value, len(numbers)), *layout))
+        return described
+
+    for node in tape.nodes:
+        digest.update(
+            repr((str(node.op), node.args, node.kwargs, describe(node.operands))).encode()
+        )
+        for value in node.outputs:
+            numbers.setdefault(value, len(numbers))
+    ends = describe([*tape.outputs, *tape.writes.values(), *tape.assumptions])
+    digest.update(repr((ends, [noise.law for noise in tape.noise.values()])).encode())
+    return digest.digest()

@@ -1,0 +1,92 @@
+"""Records a loss, and keeps autograd's gradients as the standard that a graph must meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .noise import generator_states
+from .recorder import Recorder
+from .tape import Input, Passes, Tape, Uncapturable, Value
+
+
+class Recording:
+    """One real run of ``function``, which returns a scalar loss.
+
+    The forward pass alone is recorded where that is enough: differentiating the batched forward
+    pass gives a shared tensor one gradient, not one for each site. Where the run hides gradients
+    from the tape, or if ``joint`` is given, the backward pass is recorded too.
+
+    ``arguments`` are the tensors that later calls replace; ``varying`` those among them that
+    stand for a Python number which changes at every step.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[], Tensor],
+        arguments: Sequence[Tensor] = (),
+        varying: Sequence[Tensor] = (),
+        passes: Passes = Passes(),
+        joint: bool = False,
+    ) -> None:
+        self.arguments, self.passes = arguments, passes
+        self._rewind = generator_states()
+        self._recorder = recorder = Recorder(passes)
+        self.tape: Tape = recorder.tape
+        self.leaves: list[Value] = []
+        self.gradients: dict[Value, Tensor] = {}
+        for tensor in arguments:
+            recorder.attempt(self._admit, tensor, any(tensor is v for v in varying))
+        try:
+            with recorder.running():
+                self.loss = function()
+        except Exception:
+            recorder.memory.undo()
+            raise
+        self.joint = joint or recorder.hides_gradients
+        recorder.attempt(self._close)
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._recorder.failure
+
+    @property
+    def finite(self) -> bool:
+        flags = [t.isfinite().all().cpu() for t in (self.loss, *self.gradients.values())]
+        return bool(torch.stack(flags).all())
+
+    def undo(self) -> None:
+        """Take back the run's draws, and its writes to tensors from outside."""
+        self._recorder.memory.undo()
+        self._rewind()
+
+    def _admit(self, tensor: Tensor, varies: bool) -> None:
+        if tensor.requires_grad:
+            raise Uncapturable("an argument requires gradients")
+        if tensor.layout is torch.strided and tensor.numel():
+            self._recorder.memory.admit(tensor, Input(tensor), varies)
+
+    def _close(self) -> None:
+        if not isinstance(self.loss, Tensor) or self.loss.numel() != 1:
+            raise Uncapturable("the loss is not a tensor with one element")
+        self._recorder.memory.cell(self.loss)
+        self.leaves = [value for value in self.tape.inputs if value.differentiable]
+        tensors = [self.tape.inputs[value].tensor for value in self.leaves]
+        if any(tensor._post_accumulate_grad_hooks for tensor in tensors):
+            raise Uncapturable("a parameter has a hook that runs once its gradient is stored")
+        self.joint |= any(tensor._backward_hooks for tensor in tensors)
+        if self.joint:
+            with self._recorder.running():
+                self._differentiate(tensors)
+        else:
+            self._differentiate(tensors)
+        self._recorder.finish([self.loss, *(self.gradients.values() if self.joint else ())])
+
+    def _differentiate(self, tensors: Sequence[Tensor]) -> None:
+        if tensors and self.loss.requires_grad:
+            found = torch.autograd.grad(self.loss, tensors, retain_graph=True, allow_unused=True)
+            self.gradients = {
+                v: g for v, g in zip(self.leaves, found, strict=True) if g is not None
+            }

@@ -1,0 +1,151 @@
+"""The record of one run: a flat, purely functional list of operators.
+
+Three ideas keep it small enough to rewrite at a hundred thousand sites:
+
+- A `Value` is a block of memory that an operator, an input or a constant filled.
+- Operators read values through a `Window`, so views are index arithmetic and never nodes.
+- Writing in place makes a new value, so order matters only through operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+OPERAND = object()  # Marks the place of a tensor in a node's arguments.
+CONCAT = "concat"  # Our one operator: the elements of all operands, end to end.
+
+
+class Uncapturable(Exception):
+    """A graph cannot stand in for this function. The message says why."""
+
+
+@dataclass(frozen=True)
+class Passes:
+    """A switch for each rewrite, so that each can be tested against its absence."""
+
+    fold: bool = True
+    merge: bool = True
+    flatten: bool = True
+    batch: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A row-major block of memory."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    node: Node | None = None
+    constant: Tensor | None = None
+    differentiable: bool = False
+    varies: bool = False  # It follows noise or parameters, so it differs at every step.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def whole(self) -> Window:
+        return Window(self, self.shape, row_major(self.shape), 0, False)
+
+
+class Window(NamedTuple):
+    """A strided view of a value. Dimensions of size one have stride zero."""
+
+    value: Value
+    shape: Shape
+    strides: Shape
+    offset: int
+    detached: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def carries_gradient(self) -> bool:
+        return self.value.differentiable and not self.detached
+
+    def permute(self, order: Shape) -> Window:
+        shape, strides = (tuple(sizes[d] for d in order) for sizes in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def expand(self, shape: Shape) -> Window:
+        return self._replace(
+            shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call of an operator. ``args`` and ``kwargs`` hold `OPERAND` where tensors go."""
+
+    op: Any
+    args: tuple
+    kwargs: tuple[tuple[str, Any], ...]
+    operands: tuple[Window, ...]
+    outputs: tuple[Value | None, ...] = ()
+    orders: tuple[Shape | None, ...] = ()  # Permutes each result into the order of its memory.
+    drawn: tuple[Tensor, ...] | None = None  # What a random operator returned when recorded.
+
+    def call(self, operands: Iterator[Any]) -> list[Any]:
+        """Run the operator, and return each output in the order of its memory."""
+        args = _filled(self.args, operands)
+        result = self.op(*args, **{k: _filled(v, operands) for k, v in self.kwargs})
+        several = len(self.outputs) > 1 or self.op._schema.returns[0].type.kind() == "ListType"
+        results = [result[i] for i in range(len(self.outputs))] if several else [result]
+        return [
+            r if order is None else r.permute(order)
+            for r, order, value in zip(results, self.orders, self.outputs, strict=True)
+            if value is not None
+        ]
+
+
+def _filled(template: Any, operands: Iterator[Any]) -> Any:
+    if type(template) is tuple:
+        return [_filled(item, operands) for item in template]
+    return next(operands) if template is OPERAND else template
+
+
+class Input(NamedTuple):
+    """A tensor from outside the run. ``part`` names the component of a sparse one."""
+
+    tensor: Tensor
+    part: Any = None
+
+
+class Noise(NamedTuple):
+    """Random numbers whose law depends on no tensor. Equal ``law``s can be drawn at once."""
+
+    law: tuple
+    drawn: Tensor
+
+
+@dataclass
+class Tape:
+    """Nodes in an order that can be run, with all that enters and leaves them."""
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: dict[Value, Input] = field(default_factory=dict)
+    noise: dict[Value, Noise] = field(default_factory=dict)
+    outputs: list[Window] = field(default_factory=list)
+    writes: dict[Value, Window] = field(default_factory=dict)  # Inputs changed in place.
+    assumptions: dict[Window, None] = field(default_factory=dict)  # Booleans that must hold.
+    branch: str | None = None  # The first user line that an assumption stands for.
+    branch_varies: bool = False  # Whether some branch follows noise or parameters.
+    calls: int = 0  # Operators run, views included.
+
+
+@lru_cache(maxsize=4096)
+def row_major(shape: Shape) -> Shape:
+    """The strides of contiguous memory."""
+    return tuple(math.prod(shape[d + 1 :]) if n > 1 else 0 for d, n in enumerate(shape))
