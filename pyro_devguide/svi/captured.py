@@ -1,0 +1,133 @@
+"""A captured step, with all that must hold for it to be the right one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from ..capture import Uncapturable, agreement
+from ..capture.guards import Guards, tensor_gauges
+from ..capture.inputs import MANY_TENSORS
+from ..capture.noise import borrowed_generators
+from ..capture.passes import fingerprint
+from ..capture.step import Disagreement, Step
+from . import pace
+from .arguments import Call
+from .flat_optim import FlatOptim, flattened
+from .objective import Objective
+from .observing import Observation
+from .router import parameters_of
+
+
+class Captured:
+    """Made from ``seen``, a run that has been undone.
+
+    ``lifted`` are the places, among the call's floats, of those that become inputs. ``others``
+    are the same ``optim`` as earlier graphs have it; sharing one spares moving its state.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        call: Call,
+        seen: Observation,
+        lifted: Collection[int],
+        optim: PyroOptim | None,
+        others: Iterable[FlatOptim],
+    ) -> None:
+        self.objective, self.form, self.floats = objective, call.form, call.floats
+        self._objects = call.objects  # Kept alive, since the form holds their ids.
+        loss = seen.recording.loss.detach()
+        self.lifted = {i: loss.new_full((), call.floats[i]) for i in sorted(lifted)}
+        if lifted:
+            seen = self._with_floats_lifted(call, loss)
+        self.sites, self.parameters = seen.sites, parameters_of(seen.sites)
+        self.flat = optim and self._flat(seen, optim, others)
+        try:
+            self.step = Step(seen.recording, self.flat)
+        except Disagreement:
+            if seen.recording.joint:
+                raise
+            seen = self._observe(call, joint=True)
+            self.step = Step(seen.recording, self.flat)
+        tensors = self.step.inputs.watched
+        self._guards = Guards(seen.watched() + tensor_gauges(tensors, len(tensors) > MANY_TENSORS))
+        self.runs = self.audits = 0
+        self.next_audit = pace.next_audit(0, self.step.recorded_operators)
+
+    @property
+    def runs_unattended(self) -> bool:
+        """Whether a step needs nothing from Python but to be called."""
+        return self.flat is not None and self.step.branch is None and self.step.consumes_gradients
+
+    def mismatch(self, call: Call) -> str | None:
+        """What differs from the recorded call and state, if anything."""
+        if call.form != self.form:
+            return "the arguments' shapes, types or values"
+        if call.floats != self.floats and not self.changed_floats(call) <= self.lifted.keys():
+            return "a float argument"
+        if broken := self._guards.broken():
+            return broken
+        return None if self.flat is None or self.flat.ready() else "a parameter or its optimiser"
+
+    def changed_floats(self, call: Call) -> set[int]:
+        pairs = enumerate(zip(call.floats, self.floats, strict=True))
+        return {i for i, (new, old) in pairs if new is not old and new != old}
+
+    def load(self, call: Call) -> None:
+        arguments: Sequence[Tensor] = call.tensors
+        if self.lifted:
+            arguments = [*arguments, *(t.fill_(call.floats[i]) for i, t in self.lifted.items())]
+        self.step.inputs.load(arguments)
+
+    def accumulate(self, results: Sequence[Tensor]) -> None:
+        """Add the gradients that a run returned to their tensors' ``.grad``."""
+        for leaf, gradient in self.step.gradients(results):
+            leaf.grad = gradient if leaf.grad is None else leaf.grad.add_(gradient)
+
+    def passes_audit(self, call: Call) -> bool:
+        """Record again and compare, to catch a change that guards cannot see."""
+        self.audits += 1
+        self.next_audit = pace.next_audit(self.runs, self.step.recorded_operators)
+        try:
+            seen = self._observe(call, self.step.joint)
+        except Uncapturable:
+            return False
+        except Exception:
+            return True  # A bad batch, which the step itself is about to report.
+        return fingerprint(seen.recording.tape) == self.step.fingerprint
+
+    def _observe(self, call: Call, joint: bool = False) -> Observation:
+        with warnings.catch_warnings(), borrowed_generators():
+            warnings.simplefilter("ignore")  # The first recording has shown the model's own.
+            seen = Observation(self.objective, call, self.lifted, joint)
+        seen.recording.undo()
+        if seen.failure is not None:
+            raise seen.failure
+        return seen
+
+    def _with_floats_lifted(self, call: Call, expected: Tensor) -> Observation:
+        cause = "a float argument keeps changing, and a tensor cannot stand in for it"
+        try:
+            seen = self._observe(call)
+        except Exception as error:
+            raise Uncapturable(f"{cause}: {error}") from error
+        eps = agreement.precision([expected.dtype, torch.get_default_dtype()])
+        if not agreement.agree(lambda: [seen.recording.loss], [expected], [], eps):
+            raise Uncapturable(f"{cause}: the loss differs")
+        return seen
+
+    def _flat(
+        self, seen: Observation, optim: PyroOptim, others: Iterable[FlatOptim]
+    ) -> FlatOptim | None:
+        inputs = seen.recording.tape.inputs
+        reached = {inputs[value].tensor for value in seen.recording.gradients}
+        stepped = [p for p in self.parameters if p in reached or p.grad is not None]
+        for flat in others:
+            if flat.optim is optim and set(flat.parameters) == set(stepped) and flat.ready():
+                return flat
+        return flattened(optim, stepped)

@@ -1,0 +1,86 @@
+"""Records a Pyro loss, and makes sure that running it left no mark that a graph would miss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..capture import Uncapturable
+from ..capture.guards import Gauge, Slot
+from ..capture.reach import Reach, is_scratch
+from ..capture.recording import Recording
+from .arguments import Call
+from .objective import Objective
+from .router import ParamLog, Router
+
+_OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Router)
+
+
+class Observation:
+    """One recorded run. Unless there is a ``failure``, it can be undone without a trace.
+
+    ``passing`` marks a failure that may not recur, as when a model fills a cache.
+    """
+
+    def __init__(
+        self, objective: Objective, call: Call, floats: Mapping[int, Tensor], joint: bool = False
+    ) -> None:
+        self.failure: Exception | None = None
+        self.passing = False
+        self._objective, self._call = objective, call
+        set_up = self._run(floats, joint)
+        if set_up and self.failure is None:  # The first run of a model creates its parameters.
+            self.recording.undo()
+            set_up = self._run(floats, joint)
+        if set_up and self.failure is None:
+            self.failure = Uncapturable(f"each step changes {set_up}")
+
+    def watched(self) -> list[Slot | Gauge]:
+        """What must stay as it is now."""
+        reach = self._reach({"an argument": tuple(self._call.objects)})
+        return [w for w in reach.watched if _identity(w) not in self._scratch]
+
+    def _reach(self, arguments: dict[str, Any]) -> Reach:
+        roots = {**self._objective._asdict(), "the param store": pyro.get_param_store()}
+        return Reach(roots | arguments, _OPAQUE)
+
+    def _run(self, floats: Mapping[int, Tensor], joint: bool) -> str | None:
+        """Returns the name of library state that the run set up, if any."""
+        # A tensor that the model also reaches by another way must not be taken for the argument.
+        tensors = [t.detach() if _is_dense_data(t) else t for t in self._call.tensors]
+        with self._call.standing_in(tensors, floats) as (args, kwargs):
+            before = self._reach({"an argument": (*args, *kwargs.values())})
+            with ParamLog() as used:
+                self.recording = Recording(
+                    lambda: self._objective(*args, **kwargs),
+                    [*tensors, *floats.values()],
+                    list(floats.values()),
+                    joint=joint,
+                )
+            changed = [each for each in before.watched if each.changed()]
+        self.sites = dict(used.trace.nodes)
+        self._scratch = {_identity(each) for each in changed if is_scratch(each)}
+        set_up = next((each.name for each in changed if not is_scratch(each)), None)
+
+        if moved := next((g.name for g in before.generators if g.changed()), None):
+            self.failure = Uncapturable(f"it draws random numbers from {moved}")
+        elif before.iterator:
+            self.failure = Uncapturable(f"it may advance the iterator {before.iterator}")
+        elif mark := next((each.name for each in changed if each.users), None):
+            self.failure, self.passing = Uncapturable(f"each step changes {mark}"), True
+        else:
+            self.failure, self.passing = self.recording.failure, set_up is not None
+        return set_up
+
+
+def _is_dense_data(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.requires_grad
+
+
+def _identity(watched: Slot | Gauge) -> tuple:
+    return id(watched.holder), watched.key if isinstance(watched, Slot) else None

@@ -1,0 +1,246 @@
+"""Chooses the path of each step: a graph that still holds, a new capture, or eager."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from pyro.poutine.trace_messenger import TraceMessenger
+from torch import Tensor
+
+from ..capture import Uncapturable, origins
+from ..capture.guards import torch_settings
+from .arguments import Call
+from .objective import Objective
+from .pace import Pace
+
+if TYPE_CHECKING:
+    from .captured import Captured
+
+CAPTURES = 8  # Before a pause. It also bounds the graphs that are kept.
+_log = logging.getLogger("pyro_devguide")
+
+
+class CaptureWarning(UserWarning):
+    """Steps run eagerly: they are right, but slow. The message names the cause."""
+
+
+class ParamLog(TraceMessenger):
+    """Collects the parameters of a run that is being recorded."""
+
+    def __init__(self) -> None:
+        super().__init__(param_only=True)
+
+
+def parameters_of(sites: Mapping[str, Any]) -> list[Tensor]:
+    return list(dict.fromkeys(site["value"].unconstrained() for site in sites.values()))
+
+
+class Spent(NamedTuple):
+    """A recording that failed. It may have had side effects, so it has to serve as the step."""
+
+    loss: Tensor
+    sites: Mapping[str, Any]
+
+
+class Router:
+    """Keeps the graphs of one training loop. Without a ``pace``, every step is eager."""
+
+    def __init__(self, pace: Pace | None) -> None:
+        self._pace = pace
+        self._graphs: list[Captured] = []  # Most recently used first.
+        self._allowance = CAPTURES
+        self._resume_at: float = pace.eager_steps if pace else torch.inf
+        self._warned = self._forgiven = False
+        self._last_change: str | None = None
+        self.steps = self.captures = 0
+        self.current: Captured | None = None
+        self.reason = (
+            "too few have been taken to pay for a capture" if pace else "compile=False was given"
+        )
+
+    def __reduce__(self) -> tuple:
+        return Router, (self._pace,)  # A copy captures for itself.
+
+    def route(
+        self,
+        objective: Callable[[], Objective],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        handlers: Sequence[Any],
+        optim: PyroOptim | None = None,
+        subject: object = None,
+    ) -> Captured | Spent | None:
+        """The path for the next step; None is eager. A graph comes loaded and ready to run.
+
+        ``objective`` may raise `Uncapturable`. Graphs serve only calls with an equal ``subject``.
+        """
+        self.steps += 1
+        self.current = None
+        if not self._graphs and self.steps <= self._resume_at:
+            return None
+        if handlers or not torch.is_grad_enabled() or _autocasting():
+            if any(isinstance(handler, ParamLog) for handler in handlers):
+                return None  # An outer step is being recorded, and will take this in.
+            around = type(handlers[-1]).__name__ if handlers else "no_grad or autocast"
+            return self._fall_back(f"the step is called under {around}")
+        try:
+            call = Call(args, kwargs)
+            call.form.append((optim, subject, _settings()))
+            graph = self._matching(call)
+        except Exception as error:
+            return self._pause(_cause(error))
+        if graph is not None:
+            return self._use(graph, call)
+        return None if self.steps <= self._resume_at else self._capture(objective, call, optim)
+
+    def count(self, graph: Captured, runs: int) -> None:
+        """Note further runs of the graph that `route` gave."""
+        self.steps += runs
+        graph.runs += runs
+
+    @contextmanager
+    def retrying(self, graph: Captured) -> Iterator[None]:
+        """Wraps the eager step that replaces a run which failed an assumption."""
+        with graph.step.inputs.same_noise():
+            yield
+        if graph.step.branch:  # No error, so the model took the other way.
+            self._drop(graph, f"the way taken by a branch ({graph.step.branch})")
+
+    def explain(self) -> str:
+        if self.current is None:
+            return f"Steps run eagerly, because {self.reason}."
+        step, flat = self.current.step, self.current.flat
+        path = (
+            "replayed without compiling" if step.backend == "replay" else f"run by {step.backend}"
+        )
+        waiting = "it is compiled once the run is long enough to pay for that"
+        why = step.obstacle or (waiting if step.backend == "replay" else None)
+        lines = [
+            f"Steps are captured and {path}{f': {why}' if why else ''}.",
+            f"Operators: {step.recorded_operators:,} recorded, {step.batched_operators:,} after "
+            f"batching, {step.program.size:,} with gradients and the update.",
+            f"The optimiser runs {'inside' if flat else 'outside'} the graph.",
+            f"Captures: {self.captures}"
+            + (f", after a change in {self._last_change}." if self.captures > 1 else "."),
+        ]
+        return "\n".join(lines)
+
+    def _matching(self, call: Call) -> Captured | None:
+        for graph in self._graphs:
+            if (change := graph.mismatch(call)) is None:
+                return graph
+            if graph is self._graphs[0]:
+                self._last_change = change
+        return None
+
+    def _use(self, graph: Captured, call: Call) -> Captured | None:
+        step = graph.step
+        graph.load(call)
+        due = graph.runs >= graph.next_audit and not step.branch_varies
+        if due and not graph.passes_audit(call):
+            return self._distrust(graph)
+        if step.backend == "replay" and step.obstacle is None:
+            sizes = step.recorded_operators, step.program.size
+            if self._pace is not None and self._pace.compiles(graph.runs, *sizes):
+                step.compile()
+                if step.obstacle:
+                    _log.warning("pyro_devguide: staying with %s. %s", step.backend, step.obstacle)
+        if graph is not self._graphs[0]:
+            self._graphs.remove(graph)
+            self._graphs.insert(0, graph)
+        graph.runs += 1
+        self.current = graph
+        return graph
+
+    def _capture(
+        self, make_objective: Callable[[], Objective], call: Call, optim: PyroOptim | None
+    ) -> Captured | Spent | None:
+        if self._allowance <= 0:
+            return self._pause(f"of repeated changes in {self._last_change}")
+        try:
+            # Imported here, so that a torch whose private interfaces have moved costs only speed.
+            from .captured import Captured
+            from .observing import Observation
+
+            objective = make_objective()
+        except Exception as error:
+            return self._pause(_cause(error))
+        objective.set_up(call.args, call.kwargs)
+        seen = Observation(objective, call, {})
+        if seen.failure is not None:
+            self._allowance -= CAPTURES // 3 + 1
+            self.reason = _cause(seen.failure)
+            if not seen.passing or self._allowance <= 0:
+                self._pause(self.reason)
+            return Spent(seen.recording.loss, seen.sites)
+        seen.recording.undo()
+        if not seen.recording.finite:
+            self.reason = "the loss or a gradient is not finite"
+            return None
+
+        self._allowance -= 1
+        relatives = [graph for graph in self._graphs if graph.form == call.form][:1]
+        lifted = {i for graph in relatives for i in (*graph.lifted, *graph.changed_floats(call))}
+        flats = [graph.flat for graph in self._graphs if graph.flat]
+        try:
+            graph = Captured(objective, call, seen, lifted, optim, flats)
+        except Exception as error:
+            return self._pause(_cause(error))
+        del seen  # The tape is large, and compiling needs memory too.
+        self.captures += 1
+        self._graphs = [graph, *self._graphs[: CAPTURES - 1]]
+        return self._use(graph, call)
+
+    def _drop(self, graph: Captured, change: str) -> None:
+        self._graphs.remove(graph)
+        self.current, self._last_change, self.reason = None, change, f"{change} changed"
+
+    def _distrust(self, graph: Captured) -> None:
+        if graph.step.branch:
+            return self._drop(graph, f"the way taken by a branch ({graph.step.branch})")
+        if graph.audits == 1 and not self._forgiven:  # A cache that the first run filled.
+            self._forgiven = True
+            return self._drop(graph, "the operators that the model runs")
+        self._graphs, self._resume_at = [], torch.inf
+        return self._fall_back("the model depends on something that guards cannot see")
+
+    def _pause(self, reason: str) -> None:
+        """Pauses double in length, so a run of any length spends little on vain captures."""
+        self._resume_at, self._allowance = 2 * self.steps + 1000, 2
+        return self._fall_back(reason)
+
+    def _fall_back(self, reason: str) -> None:
+        self.reason = reason
+        if not self._warned:
+            self._warned = True
+            message = f"Steps run eagerly, because {reason}. compile=False silences this warning."
+            warnings.warn(message, CaptureWarning, stacklevel=origins.user_level())
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Uncapturable):
+        return str(error)
+    _log.debug("capture failed", exc_info=error)
+    return f"capture failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def _autocasting() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
+def _settings() -> tuple:
+    """Global switches that change what a model computes or checks."""
+    return (
+        torch_settings(),
+        torch.distributions.Distribution._validate_args,
+        pyro.infer.util._VALIDATION_ENABLED,
+        pyro.poutine.util._VALIDATION_ENABLED,
+        pyro.nn.module._MODULE_LOCAL_PARAMS,
+    )

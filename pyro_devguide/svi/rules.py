@@ -1,0 +1,101 @@
+"""The optimisers that can run inside a graph, each as a formula on flat tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from pyro.optim.clipped_adam import ClippedAdam
+from torch import Tensor
+
+Options = Mapping[str, Any]
+State = dict[str, Tensor]
+
+
+class Rule(NamedTuple):
+    """``update(value, gradient, state, options, rate, step)`` returns the parameter's new value
+    and rebinds the entries of ``state``. ``step`` counts from one."""
+
+    update: Callable[[Tensor, Tensor, State, Options, Tensor, Tensor], Tensor]
+    buffers: Callable[[Options], list[str]]
+    stored_step: Callable[[int, Tensor, Options], Any] | None  # As the optimiser's state has it.
+
+
+def _debiased(beta: float, step: Tensor) -> Tensor:
+    """``1 - beta**step``, without the cancellation that float32 cannot afford."""
+    return -torch.expm1(step * math.log(beta)) if beta else torch.ones_like(step)
+
+
+def _average(state: State, name: str, sample: Tensor, beta: float) -> Tensor:
+    state[name] = beta * state[name] + (1 - beta) * sample
+    return state[name]
+
+
+def _adam(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor) -> Tensor:
+    g = -g if o["maximize"] else g
+    if o["weight_decay"] and o["decoupled_weight_decay"]:
+        p = p * (1 - rate * o["weight_decay"])
+    elif o["weight_decay"]:
+        g = g + o["weight_decay"] * p
+    first, second = o["betas"]
+    mean = _average(state, "exp_avg", g, first)
+    square = _average(state, "exp_avg_sq", g * g, second)
+    if o["amsgrad"]:
+        square = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
+    spread = square.sqrt() * _debiased(second, step).rsqrt() + o["eps"]
+    return p - rate / _debiased(first, step) * (mean / spread)
+
+
+def _clipped_adam(
+    p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor
+) -> Tensor:
+    g = g.clamp(-o["clip_norm"], o["clip_norm"])
+    if o["weight_decay"]:
+        g = g + o["weight_decay"] * p
+    first, second = o["betas"]
+    mean = _average(state, "exp_avg", g, first)
+    deviation = g - mean if o.get("centered_variance") else g
+    spread = _average(state, "exp_avg_sq", deviation * deviation, second).sqrt() + o["eps"]
+    return p - rate * _debiased(second, step).sqrt() / _debiased(first, step) * (mean / spread)
+
+
+def _sgd(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor) -> Tensor:
+    g = -g if o["maximize"] else g
+    if o["weight_decay"]:
+        g = g + o["weight_decay"] * p
+    if o["momentum"]:
+        later = o["momentum"] * state["momentum_buffer"] + (1 - o["dampening"]) * g
+        velocity = state["momentum_buffer"] = torch.where(step == 1, g, later)
+        g = g + o["momentum"] * velocity if o["nesterov"] else velocity
+    return p - rate * g
+
+
+def _adam_step(step: int, parameter: Tensor, options: Options) -> Tensor:
+    on_device = options["capturable"] or options["fused"]
+    return torch.tensor(float(step), device=parameter.device if on_device else "cpu")
+
+
+_MOMENTS = ["exp_avg", "exp_avg_sq"]
+_ADAM = Rule(_adam, lambda o: _MOMENTS + ["max_exp_avg_sq"] * o["amsgrad"], _adam_step)
+RULES: dict[Any, Rule] = {
+    torch.optim.Adam: _ADAM,
+    torch.optim.AdamW: _ADAM,
+    ClippedAdam: Rule(_clipped_adam, lambda o: _MOMENTS, lambda step, *_: step),
+    torch.optim.SGD: Rule(_sgd, lambda o: ["momentum_buffer"] * bool(o["momentum"]), None),
+}
+
+
+def clipped(gradient: Tensor, owners: Tensor | None, count: int, limits: Options) -> Tensor:
+    """Pyro's ``clip_args``, for ``count`` parameters. ``owners`` says whose each element is."""
+    if "clip_norm" in limits:
+        squares = gradient * gradient
+        if owners is None:
+            norm = squares.sum().sqrt()
+        else:
+            norm = squares.new_zeros(count).index_add(0, owners, squares).sqrt()[owners]
+        gradient = gradient * (limits["clip_norm"] / (norm + 1e-6)).clamp(max=1.0)
+    if "clip_value" in limits:
+        gradient = gradient.clamp(-limits["clip_value"], limits["clip_value"])
+    return gradient
