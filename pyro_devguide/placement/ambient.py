@@ -80,11 +80,12 @@ class Ambient:
         handlers, inner = peel(model)
         with ExitStack() as stack:
             stack.enter_context(self.defaults())
-            for prior in search(inner, args, kwargs).priors:
+            placer = _Placer(self, inner, (args, kwargs))
+            for prior in {id(p): p for p in search(inner, args, kwargs).priors}.values():
                 if _holds_only_numbers(prior):
-                    stack.enter_context(_relocated(prior, self.place.working))
+                    placer.on_loan |= stack.enter_context(_relocated(prior, self.place.working))
             # Ours go inside the model's own handlers, to reach the sites that they block.
-            for handler in (*handlers, witness, _Placer(self, inner, (args, kwargs))):
+            for handler in (*handlers, witness, placer):
                 if handler is not None:
                     stack.enter_context(handler)
             return inner(*args, **kwargs)
@@ -101,12 +102,13 @@ def _holds_only_numbers(prior: Any) -> bool:
 
 
 @contextmanager
-def _relocated(prior: Any, place: Place) -> Iterator[None]:
+def _relocated(prior: Any, place: Place) -> Iterator[set[int]]:
+    """Move a prior for a while, and yield the identities of the tensors lent to it."""
     # A handler could not do this: reparameterisers and Pyro's guides see a prior before it would.
     original = prior.__dict__
     prior.__dict__ = vars(map_tensors(place.move, prior))
     try:
-        yield
+        yield set() if vars(prior) is original else set(map(id, tensors_in(prior)))
     finally:
         prior.__dict__ = original
 
@@ -122,11 +124,19 @@ class _Placer(Messenger):
     def __init__(self, ambient: Ambient, model: Callable[..., Any], arguments: Any) -> None:
         super().__init__()
         self.ambient, self.model, self.arguments = ambient, model, arguments
+        self.on_loan: set[int] = set()
         self.latest: dict[Place, str] = {}
 
     def _pyro_sample(self, msg: Any) -> None:
+        if self.on_loan:  # The trace outlives the loan, so it gets a copy of the prior.
+            msg["fn"] = map_tensors(self._keep, msg["fn"])
+            if "prior" in msg["infer"]:
+                msg["infer"]["prior"] = map_tensors(self._keep, msg["infer"]["prior"])
         if self.ambient.forces and not msg["is_observed"] and not site_is_subsample(msg):
             msg["fn"] = map_tensors(self._force, msg["fn"])
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach() if id(tensor) in self.on_loan else tensor
 
     def _force(self, tensor: torch.Tensor) -> torch.Tensor:
         place = self.ambient.place_of(Place.of(tensor))

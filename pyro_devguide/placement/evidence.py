@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -18,7 +18,18 @@ from pyro_devguide.placement.place import DISTRIBUTIONS, Place
 # The search runs at every step of a hand-written guide, so its cost is bounded.
 _ITEMS_PER_CONTAINER = 64
 _OBJECTS = 1000
-_INERT = (str, bytes, int, float, type, types.ModuleType, types.NoneType, range)
+_LEAVES = (
+    torch.Tensor,
+    *DISTRIBUTIONS,
+    str,
+    bytes,
+    int,
+    float,
+    type,
+    types.ModuleType,
+    types.NoneType,
+    range,
+)
 
 
 @dataclass
@@ -43,21 +54,42 @@ def peel(fn: Any) -> tuple[list[Messenger], Any]:
     return handlers, fn
 
 
+def rewrap(handlers: Sequence[Messenger], inner: Any) -> Any:
+    """The inverse of :func:`peel`."""
+    for handler in reversed(handlers):
+        inner = Messenger.__call__(handler, inner)
+    return inner
+
+
+def signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The shapes and plain values among a call's arguments: all that Python code sees of them."""
+    return tuple(
+        tuple(map(int, item.shape)) if isinstance(item, torch.Tensor) else item
+        for item in _walk([*args, *(kwargs[name] for name in sorted(kwargs))])
+        if isinstance(item, (torch.Tensor, int, float, str, types.NoneType))
+    )
+
+
 def search(*roots: Any) -> Evidence:
     """Look through containers, objects, modules, partials, closures and the globals in use."""
-    evidence, seen, queue = Evidence(), set(), deque(roots)
-    while queue and len(seen) < _OBJECTS:
-        item = queue.popleft()
-        if isinstance(item, _INERT) or id(item) in seen:
-            continue
-        seen.add(id(item))
+    evidence = Evidence()
+    for item in _walk(roots):
         if isinstance(item, torch.Tensor):
             evidence.add(item)
         elif isinstance(item, DISTRIBUTIONS):
             evidence.priors.append(item)
-        else:
-            queue.extend(_contents(item))
     return evidence
+
+
+def _walk(roots: Iterable[Any]) -> Iterator[Any]:
+    seen, queue = {}, deque(roots)
+    while queue and len(seen) < _OBJECTS:
+        item = queue.popleft()
+        if isinstance(item, _LEAVES):
+            yield item
+        elif id(item) not in seen:
+            seen[id(item)] = item
+            queue.extend(_contents(item))
 
 
 def _contents(item: Any) -> Iterable[Any]:

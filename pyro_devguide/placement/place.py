@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ import pyro.distributions
 import torch
 from torch.distributions import Transform
 from torch.distributions.constraints import Constraint
+from torch.distributions.transforms import _InverseTransform
 
 T = TypeVar("T")
 DISTRIBUTIONS = (torch.distributions.Distribution, pyro.distributions.Distribution)
@@ -57,6 +57,12 @@ def is_half(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 4
 
 
+def _fields(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, Transform) and not isinstance(holder, _InverseTransform):
+        return vars(holder) | {"_inv": None}  # Its cached inverse leads back to it.
+    return vars(holder)
+
+
 def tensors_in(holder: Any) -> Iterator[torch.Tensor]:
     """The tensors of a distribution, constraint or transform."""
     if isinstance(holder, torch.Tensor):
@@ -67,7 +73,7 @@ def tensors_in(holder: Any) -> Iterator[torch.Tensor]:
     elif isinstance(holder, torch.nn.Module):
         yield from holder.parameters()
     elif isinstance(holder, _HOLDERS):
-        for item in vars(holder).values():
+        for item in _fields(holder).values():
             yield from tensors_in(item)
 
 
@@ -89,12 +95,9 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], holder: T) -> T:
         if any(entries[key] is not item for key, item in holder.items()):
             result = type(holder)(entries)
     elif isinstance(holder, _HOLDERS) and not isinstance(holder, torch.nn.Module):
-        fields = {key: map_tensors(change, item) for key, item in vars(holder).items()}
-        if any(fields[key] is not item for key, item in vars(holder).items()):
+        before = _fields(holder)
+        fields = {key: map_tensors(change, item) for key, item in before.items()}
+        if any(fields[key] is not item for key, item in before.items()):
             result = object.__new__(type(holder))
-            # A transform's weak reference leads to the inverse of the original.
-            vars(result).update(
-                (key, None if isinstance(item, weakref.ref) else item)
-                for key, item in fields.items()
-            )
+            vars(result).update(fields)
     return result

@@ -1,0 +1,51 @@
+"""Every name of ``pyro.infer.autoguide``, right on any device and dtype."""
+
+from pyro.infer.autoguide import (
+    init_to_feasible,
+    init_to_generated,
+    init_to_mean,
+    init_to_median,
+    init_to_sample,
+    init_to_uniform,
+    init_to_value,
+    mean_field_entropy,
+)
+
+from pyro_devguide.guides.base import AutoGuide
+from pyro_devguide.guides.continuous import AutoContinuous
+from pyro_devguide.guides.discrete import AutoDiscreteParallel
+from pyro_devguide.guides.flows import AutoIAFNormal, AutoNormalizingFlow
+from pyro_devguide.guides.laplace import AutoLaplaceApproximation
+from pyro_devguide.guides.lists import AutoCallable, AutoGuideList
+from pyro_devguide.guides.mean_field import AutoDelta, AutoNormal
+from pyro_devguide.guides.normals import (
+    AutoDiagonalNormal,
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+)
+from pyro_devguide.guides.predictive import Predictive
+
+__all__ = [
+    "AutoCallable",
+    "AutoContinuous",
+    "AutoDelta",
+    "AutoDiagonalNormal",
+    "AutoDiscreteParallel",
+    "AutoGuide",
+    "AutoGuideList",
+    "AutoIAFNormal",
+    "AutoLaplaceApproximation",
+    "AutoLowRankMultivariateNormal",
+    "AutoMultivariateNormal",
+    "AutoNormal",
+    "AutoNormalizingFlow",
+    "Predictive",
+    "init_to_feasible",
+    "init_to_generated",
+    "init_to_mean",
+    "init_to_median",
+    "init_to_sample",
+    "init_to_uniform",
+    "init_to_value",
+    "mean_field_entropy",
+]

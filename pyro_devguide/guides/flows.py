@@ -1,0 +1,66 @@
+"""Normalising-flow guides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.infer import autoguide
+
+from pyro_devguide.guides.base import Model
+from pyro_devguide.guides.continuous import AutoContinuous
+from pyro_devguide.guides.lifecycle import Device, DType, move_attributes
+from pyro_devguide.placement.ambient import Ambient
+from pyro_devguide.placement.place import Place
+
+
+class AutoNormalizingFlow(autoguide.AutoNormalizingFlow, AutoContinuous):
+    """A standard normal pushed through ``init_transform_fn(latent_dim)``.
+
+    The transform is moved to the sites' place. See :class:`AutoContinuous` for the options.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        init_transform_fn: Callable[[int], Any],
+        *,
+        create_plates: Callable[..., Any] | None = None,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(model, init_transform_fn)
+        self._configure(create_plates, device, dtype)
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        place = self._layout.place
+        if self.transform is None:
+            # Constructors compute masks and read values back, which not every device can do.
+            with Ambient(Place(torch.device("cpu"), place.dtype)).defaults():
+                self.transform = self._init_transform_fn(self.latent_dim)
+        for child in self.children():
+            child.to(*place)
+        move_attributes(self, place.move)
+        self._prototype_tensor = torch.zeros((), device=place.device, dtype=place.dtype)
+
+
+class AutoIAFNormal(autoguide.AutoIAFNormal, AutoNormalizingFlow):
+    """An inverse autoregressive flow. See :class:`AutoContinuous` for the options."""
+
+    def __init__(
+        self,
+        model: Model,
+        hidden_dim: Any = None,
+        init_loc_fn: Callable[..., Any] | None = None,
+        num_transforms: int = 1,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+        device: Device = None,
+        dtype: DType = None,
+        **init_transform_kwargs: Any,
+    ) -> None:
+        hidden_dims = [hidden_dim] if isinstance(hidden_dim, int) else hidden_dim
+        super().__init__(model, hidden_dims, init_loc_fn, num_transforms, **init_transform_kwargs)
+        self._configure(create_plates, device, dtype)

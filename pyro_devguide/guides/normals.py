@@ -1,0 +1,64 @@
+"""Joint normal guides. Their mathematics is Pyro's; sites, plates and places are ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pyro.infer import autoguide
+
+from pyro_devguide.guides.base import Model
+from pyro_devguide.guides.continuous import AutoContinuous
+from pyro_devguide.guides.lifecycle import Device, DType, as_float
+
+
+class AutoDiagonalNormal(autoguide.AutoDiagonalNormal, AutoContinuous):
+    """A normal with diagonal covariance. See :class:`AutoContinuous` for the options."""
+
+    def __init__(
+        self,
+        model: Model,
+        init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
+        init_scale: float = 0.1,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(model, init_loc_fn, as_float(init_scale))
+        self._configure(create_plates, device, dtype)
+
+
+class AutoMultivariateNormal(autoguide.AutoMultivariateNormal, AutoContinuous):
+    """A normal with full covariance. See :class:`AutoContinuous` for the options."""
+
+    def __init__(
+        self,
+        model: Model,
+        init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
+        init_scale: float = 0.1,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(model, init_loc_fn, as_float(init_scale))
+        self._configure(create_plates, device, dtype)
+
+
+class AutoLowRankMultivariateNormal(autoguide.AutoLowRankMultivariateNormal, AutoContinuous):
+    """A normal with low-rank plus diagonal covariance. See :class:`AutoContinuous`."""
+
+    def __init__(
+        self,
+        model: Model,
+        init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
+        init_scale: float = 0.1,
+        rank: int | None = None,
+        *,
+        create_plates: Callable[..., Any] | None = None,
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(model, init_loc_fn, as_float(init_scale), rank)
+        self._configure(create_plates, device, dtype)

@@ -1,0 +1,165 @@
+"""Keep a guide's parameters and Pyro's param store in step, without sharing them between guides.
+
+Two guides of one class use the same names, and Pyro's names must stay. So each tensor has an
+owner. A guide puts its own tensors back under their names whenever it runs, and takes a stored
+value only if no other guide owns it, which means that the user has put it there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro.nn import PyroModule
+from pyro.params.param_store import param_with_module_name
+from torch.distributions import constraints
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pyro_devguide.placement.place import Place
+from pyro_devguide.placement.wrappers import SelfPlaced
+
+# Not an attribute of the tensor, which copies and saved files would carry along.
+_OWNERS: Any = WeakIdKeyDictionary()
+
+
+class Owner:
+    """Stands for one guide in the table of owners, without keeping the guide alive."""
+
+
+class Slot(NamedTuple):
+    """Where a module keeps one parameter, and how the store knows it."""
+
+    name: str
+    module: torch.nn.Module
+    attribute: str
+    constraint: Any
+
+    @property
+    def tensor(self) -> Any:
+        return self.module._parameters[self.attribute]
+
+
+def is_global() -> bool:
+    return not pyro.settings.get("module_local_params")
+
+
+def own_modules(guide: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """A guide and its submodules, less the guides nested in it, which look after themselves."""
+    pending = [guide]
+    while pending:
+        yield (module := pending.pop())
+        pending += [m for m in module.children() if not isinstance(m, SelfPlaced)]
+
+
+def slots(guide: PyroModule) -> Iterator[Slot]:
+    """The guide's own parameters, under the names that Pyro gives them."""
+    pending = [guide]
+    while pending:
+        module = pending.pop()
+        prefix, declared = module._pyro_name + ".", module._pyro_params
+        for attribute in module._parameters:
+            stem = attribute.removesuffix("_unconstrained")
+            if stem != attribute and stem in declared:
+                yield Slot(prefix + stem, module, attribute, declared[stem][0])
+            elif module._parameters[attribute] is not None:
+                yield Slot(prefix + attribute, module, attribute, constraints.real)
+        for key, child in module.named_children():
+            if not isinstance(child, PyroModule):
+                for path, _ in child.named_parameters():
+                    parent, _, attribute = path.rpartition(".")
+                    name = param_with_module_name(prefix + key, path)
+                    yield Slot(name, child.get_submodule(parent), attribute, constraints.real)
+            elif not isinstance(child, SelfPlaced):
+                pending.append(child)
+
+
+def register(guide: PyroModule, owner: Owner) -> None:
+    """Put the guide's parameters into the store, whatever it holds now."""
+    if is_global():
+        for slot in slots(guide):
+            _put(slot, owner)
+
+
+def refresh(guide: PyroModule, owner: Owner, claim: bool) -> None:
+    """Take up values that the user has stored; with ``claim``, put all others back as well."""
+    if not is_global():
+        return
+    stored_params = pyro.get_param_store()._params
+    for slot in slots(guide):
+        stored, own = stored_params.get(slot.name), slot.tensor
+        if stored is own:
+            continue
+        if stored is not None and _OWNERS.get(stored, owner) is owner:
+            _check_shape(slot, stored)
+            # A new parameter, as in Pyro, so that optimisers take up their restored state too.
+            value = Place.of(own).move(stored.detach()).clone()
+            slot.module._parameters[slot.attribute] = torch.nn.Parameter(value, own.requires_grad)
+        elif not claim:
+            continue
+        _put(slot, owner)
+
+
+def mark(guide: PyroModule, owner: Owner) -> None:
+    """Record the owner of a guide's parameters, and leave the store alone."""
+    for slot in slots(guide):
+        _OWNERS[slot.tensor] = owner
+
+
+def _put(slot: Slot, owner: Owner) -> None:
+    store, tensor = pyro.get_param_store(), slot.tensor
+    if slot.name in store:
+        store._param_to_name.pop(store._params[slot.name], None)
+    store._params[slot.name] = tensor
+    store._constraints[slot.name] = slot.constraint
+    store._param_to_name[tensor] = slot.name
+    _OWNERS[tensor] = owner
+
+
+def _check_shape(slot: Slot, stored: torch.Tensor) -> None:
+    if stored.shape != slot.tensor.shape:
+        raise ValueError(
+            f"The param store holds {slot.name!r} with shape {tuple(stored.shape)}, but this guide "
+            f"needs {tuple(slot.tensor.shape)}. If it is left from another model, call "
+            "pyro.clear_param_store()."
+        )
+
+
+class Stash:
+    """The entries under a new guide's name, set aside while the guide creates its own tensors."""
+
+    def __init__(self, guide: PyroModule) -> None:
+        store = pyro.get_param_store()
+        nested = tuple(
+            module._pyro_name + "."
+            for module in guide.modules()
+            if module is not guide and isinstance(module, SelfPlaced)
+        )
+        prefix = guide._pyro_name + "."
+        names = [n for n in store if n.startswith(prefix) and not n.startswith(nested)]
+        self.params = {name: store._params.pop(name) for name in names}
+        self.constraints = {name: store._constraints.pop(name) for name in names}
+        for tensor in self.params.values():
+            store._param_to_name.pop(tensor, None)
+
+    def copy_into(self, guide: PyroModule) -> None:
+        """Start from the stored values, as Pyro's guides do."""
+        for slot in slots(guide):
+            stored = self.params.get(slot.name)
+            if stored is None or (stored in _OWNERS and stored.shape != slot.tensor.shape):
+                continue
+            _check_shape(slot, stored)
+            with torch.no_grad():
+                slot.tensor.copy_(Place.of(slot.tensor).move(stored))
+
+    def put_back(self, everything: bool) -> None:
+        """Return the entries to the store: all, or those that the guide has not replaced."""
+        store = pyro.get_param_store()
+        names = [name for name in self.params if everything or name not in store]
+        store.set_state(
+            {
+                "params": {name: self.params[name] for name in names},
+                "constraints": {name: self.constraints[name] for name in names},
+            }
+        )
