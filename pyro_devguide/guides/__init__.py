@@ -15,15 +15,23 @@ from pyro_devguide.guides.base import AutoGuide
 from pyro_devguide.guides.continuous import AutoContinuous
 from pyro_devguide.guides.discrete import AutoDiscreteParallel
 from pyro_devguide.guides.flows import AutoIAFNormal, AutoNormalizingFlow
+from pyro_devguide.guides.gaussian import AutoGaussian
+from pyro_devguide.guides.interleaved import AutoMessenger
 from pyro_devguide.guides.laplace import AutoLaplaceApproximation
 from pyro_devguide.guides.lists import AutoCallable, AutoGuideList
 from pyro_devguide.guides.mean_field import AutoDelta, AutoNormal
+from pyro_devguide.guides.messengers import (
+    AutoHierarchicalNormalMessenger,
+    AutoNormalMessenger,
+    AutoRegressiveMessenger,
+)
 from pyro_devguide.guides.normals import (
     AutoDiagonalNormal,
     AutoLowRankMultivariateNormal,
     AutoMultivariateNormal,
 )
 from pyro_devguide.guides.predictive import Predictive
+from pyro_devguide.guides.structured import AutoStructured
 
 __all__ = [
     "AutoCallable",
@@ -31,14 +39,20 @@ __all__ = [
     "AutoDelta",
     "AutoDiagonalNormal",
     "AutoDiscreteParallel",
+    "AutoGaussian",
     "AutoGuide",
     "AutoGuideList",
+    "AutoHierarchicalNormalMessenger",
     "AutoIAFNormal",
     "AutoLaplaceApproximation",
     "AutoLowRankMultivariateNormal",
+    "AutoMessenger",
     "AutoMultivariateNormal",
     "AutoNormal",
+    "AutoNormalMessenger",
     "AutoNormalizingFlow",
+    "AutoRegressiveMessenger",
+    "AutoStructured",
     "Predictive",
     "init_to_feasible",
     "init_to_generated",

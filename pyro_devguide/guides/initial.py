@@ -45,7 +45,7 @@ def initial_value(init_fn: Callable[[Any], Any], msg: Any) -> tuple[torch.Tensor
         raise ValueError(
             f"init_loc_fn must return a tensor, but gave {given!r} for site {msg['name']!r}"
         )
-    value = torch.as_tensor(given).detach()
+    value = given.detach() if isinstance(given, torch.Tensor) else torch.tensor(given)
     is_custom = getattr(given, "_pyro_custom_init", True)
     if not is_custom and not is_half(place.dtype):
         place = Place.of(value)

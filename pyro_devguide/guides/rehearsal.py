@@ -41,9 +41,12 @@ class Call(NamedTuple):
     args: Any
     kwargs: Any
 
+    def run(self, witness: Messenger) -> None:
+        self.ambient.run(self.model, self.args, self.kwargs, witness)
+
     def rehearse(self, witness: Messenger) -> None:
         with suppress(Done), poutine.block(), pyro.validation_enabled(False):
-            self.ambient.run(self.model, self.args, self.kwargs, witness)
+            self.run(witness)
 
 
 class Rows(NamedTuple):

@@ -83,6 +83,26 @@ def round_into(value: torch.Tensor, support: Any, place: Place) -> torch.Tensor:
     return place.move(value)
 
 
+class Rounding(Transform):
+    """:func:`round_into` as the last step of a distribution, which scores the unrounded value."""
+
+    bijective = True
+    domain = codomain = constraints.real
+
+    def __init__(self, support: Any, place: Place) -> None:
+        super().__init__(cache_size=1)
+        self.support, self.place = support, place
+
+    def _call(self, x: torch.Tensor) -> torch.Tensor:
+        return round_into(x, self.support, self.place)
+
+    def _inverse(self, y: torch.Tensor) -> torch.Tensor:
+        return self.place.working.move(y)
+
+    def log_abs_det_jacobian(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(x)
+
+
 class _CholeskyEntries(Transform):
     r"""From the entries of a Cholesky factor :math:`L` to :math:`L`, or to :math:`L L^T`.
 

@@ -1,0 +1,262 @@
+"""The base of messenger guides."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.infer import autoguide
+from pyro.infer.autoguide.utils import helpful_support_errors
+from pyro.nn import PyroParam
+from pyro.ops.tensor_utils import periodic_repeat
+from pyro.poutine import Trace
+from pyro.poutine.runtime import get_plates
+from pyro.poutine.util import site_is_subsample
+from torch.distributions import Transform, constraints
+
+from pyro_devguide.guides import summaries
+from pyro_devguide.guides.base import Model
+from pyro_devguide.guides.initial import fill, initial_value, place_of_prior, widened
+from pyro_devguide.guides.layout import Layout
+from pyro_devguide.guides.lifecycle import Change, Device, DType, Lifecycle
+from pyro_devguide.guides.names import Keys, assign
+from pyro_devguide.guides.rehearsal import Call, with_all_rows
+from pyro_devguide.guides.summaries import Levels, Values
+from pyro_devguide.guides.supports import (
+    Rounding,
+    bijection,
+    has_bounds,
+    is_elementwise,
+    round_into,
+)
+from pyro_devguide.placement.ambient import Ambient
+from pyro_devguide.placement.choice import Request
+from pyro_devguide.placement.place import Place, is_half
+from pyro_devguide.placement.wrappers import choose
+
+
+@dataclass(frozen=True)
+class _Sites:
+    """The sites met so far. It grows only when a new site gets its parameters."""
+
+    keys: Keys = field(default_factory=Keys)
+    places: dict[str, Place] = field(default_factory=dict)
+    fixed: dict[str, tuple[Any, torch.Size]] = field(default_factory=dict)
+    """Supports that never change, each with its site's unconstrained shape over whole plates."""
+
+
+class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
+    """Pyro's ``AutoMessenger``, which runs its model where the data is.
+
+    See :class:`AutoGuide` for ``device`` and ``dtype``.
+    """
+
+    _centres: Mapping[str, torch.Tensor] = {}
+    """While ``median`` runs the model, the unconstrained value of each site."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        amortized_plates: tuple[str, ...] = (),
+        device: Device = None,
+        dtype: DType = None,
+    ) -> None:
+        super().__init__(model, amortized_plates=amortized_plates)
+        self._request, self._sites = Request.parse(device, dtype), _Sites()
+
+    @property
+    def model(self) -> Model:
+        """The model, in this guide's place."""
+        if self._model is None:
+            raise RuntimeError("This guide was saved without its model. Set guide.model = model.")
+        if self._ambient is None:
+            return self._model[0]
+        return functools.partial(_run_in, (self._ambient, self._model[0]))
+
+    def _set_up(self, args: Any, kwargs: Any) -> None:
+        self._ambient = choose(self._model[0], None, args, kwargs, self._request, always_try=True)
+
+    def _places(self) -> dict[str, Place]:
+        return dict(self._sites.places)
+
+    def _move_sites(self, change: Change, place_of: Callable[[Place], Place]) -> None:
+        places = {name: place_of(place) for name, place in self._sites.places.items()}
+        self._sites = dataclasses.replace(self._sites, places=places)
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"trace": Trace()}
+
+    # Parameters
+
+    def _bijection(self, name: str, prior: Any) -> Transform:
+        with helpful_support_errors({"name": name, "fn": prior}):
+            return bijection(widened(prior.support))
+
+    def _has_parameters(self, name: str) -> bool:
+        return name in self._sites.places
+
+    def _initial_loc(self, name: str, prior: Any) -> tuple[torch.Tensor, int]:
+        """A new site's unconstrained starting value over whole plates, and its event dimensions."""
+        transform = self._bijection(name, prior)
+        value, place = initial_value(self.init_loc_fn, {"name": name, "fn": prior})
+        shape = list(prior.shape())
+        for frame in get_plates():
+            dim = frame.dim and frame.dim - prior.event_dim
+            if dim and min(value.dim(), len(shape)) >= -dim and value.size(dim) == frame.full_size:
+                shape[dim] = frame.full_size
+        with torch.no_grad():
+            loc = transform.inv(fill(value, torch.Size(shape), name))
+        event_dim, sites = transform.domain.event_dim, self._sites
+        loc = self._adjust_plates(loc, event_dim)
+        sites.places[name] = self._ambient.place_of(place)  # type: ignore[union-attr]
+        if not has_bounds(prior.support) and not self._is_amortized():
+            sites.fixed[name] = prior.support, self._whole_shape(transform, prior)
+        return loc, event_dim
+
+    def _is_amortized(self) -> bool:
+        return any(frame.name in self.amortized_plates for frame in get_plates())
+
+    def _whole_shape(self, transform: Transform, prior: Any) -> torch.Size:
+        shape = list(prior.batch_shape)
+        for frame in get_plates():
+            if frame.vectorized and len(shape) >= -frame.dim and frame.size > 0:
+                shape[frame.dim] = 1 if frame.name in self._outer_plates else frame.full_size
+        return transform.inverse_shape((*shape, *prior.event_shape))
+
+    @torch.no_grad()
+    def _adjust_plates(self, value: torch.Tensor, event_dim: int) -> torch.Tensor:
+        for frame in get_plates():
+            if frame.vectorized and value.dim() >= event_dim - frame.dim:
+                dim = frame.dim - event_dim
+                if frame.name in self._outer_plates or frame.name in self.amortized_plates:
+                    value = value.mean(dim, keepdim=True)
+                elif frame.size > 0 and value.size(dim) != frame.full_size:
+                    value = periodic_repeat(value, frame.full_size, dim)
+        while value.dim() > event_dim and value.size(0) == 1:
+            value = value[0]
+        return value.clone(memory_format=torch.contiguous_format)
+
+    def _create(self, name: str, loc: torch.Tensor, event_dim: int) -> None:
+        scale = torch.full_like(loc, self._init_scale)
+        self._assign("locs", name, PyroParam(loc, constraints.real, event_dim))
+        self._assign("scales", name, PyroParam(scale, constraints.positive, event_dim))
+
+    def _assign(self, group: str, name: str, parameter: PyroParam) -> None:
+        assign(self, f"{group}.{self._sites.keys[name]}", parameter)
+
+    def _read(self, name: str, *groups: str) -> tuple[torch.Tensor, ...]:
+        return tuple(attrgetter(f"{group}.{self._sites.keys[name]}")(self) for group in groups)
+
+    def _onto_support(self, name: str, prior: Any, transform: Transform, loc: Any) -> torch.Tensor:
+        return round_into(transform(loc), widened(prior.support), self._sites.places[name])
+
+    def _transformed(
+        self, base: Any, steps: list[Transform], name: str, prior: Any, transform: Transform
+    ) -> Any:
+        steps, place = [*steps, transform.with_cache()], self._sites.places[name]
+        if is_half(place.dtype):
+            steps.append(Rounding(widened(prior.support), place))
+        return dist.TransformedDistribution(base, steps)
+
+    # Summaries
+
+    def _normal_sites(self) -> set[str]:
+        """The sites that are independent normals on a support that never changes."""
+        return set()
+
+    def _marginal(self, name: str) -> tuple[torch.Tensor, torch.Tensor, Change]:
+        """The loc and scale of such a site over whole plates, and the map onto its support."""
+        (support, shape), place = self._sites.fixed[name], self._sites.places[name]
+        loc, scale = (parameter.expand(shape) for parameter in self._read(name, "locs", "scales"))
+        return loc, scale, lambda x: round_into(bijection(support)(x), support, place)
+
+    @contextmanager
+    def _summarising(
+        self, args: Any, kwargs: Any, known: Any = ()
+    ) -> Iterator[Callable[[], Values]]:
+        """Yield a function that draws once, with all rows of every site that is not ``known``."""
+        self._ready(args, kwargs)
+        with summaries.summarising(self._device(), *(p.device for p in self._places().values())):
+            self(*args, **kwargs)
+            plates = {
+                frame.name
+                for name, site in self._latent_sites().items()
+                for frame in site["cond_indep_stack"]
+                if name not in known and frame.name not in self.amortized_plates
+            }
+            call = Call(self._model[0], self._ambient, args, kwargs)  # type: ignore[arg-type]
+            if plates:
+                call = with_all_rows(call, Layout({}, {}, (), ()), plates)
+            yield lambda: self(*call.args, **call.kwargs)
+
+    def _latent_sites(self) -> dict[str, Any]:
+        return {
+            name: site
+            for name, site in self.trace.iter_stochastic_nodes()
+            if not site_is_subsample(site) and not site["infer"].get("is_auxiliary")
+        }
+
+    def median(self, *args: Any, **kwargs: Any) -> Values:
+        """Run the model with each site at its marginal median in unconstrained space."""
+
+        def unconstrained() -> Values:
+            run()
+            return {
+                name: self._bijection(name, site["infer"]["prior"]).inv(widened(site["value"]))
+                for name, site in self._latent_sites().items()
+            }
+
+        with self._summarising(args, kwargs) as run:
+            draws = summaries.draw_many(unconstrained, 1)
+            self._centres = {
+                n: summaries.empirical_quantiles([0.5], d)[0] for n, d in draws.items()
+            }
+            try:
+                return {name: value.clone() for name, value in run().items()}
+            finally:
+                del self._centres
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name, prior = msg["name"], msg["fn"]
+        super()._pyro_sample(msg)
+        if name in self._centres:
+            value = self._bijection(name, prior)(self._centres[name])
+            place = self._ambient.place_of(place_of_prior(prior))  # type: ignore[union-attr]
+            msg["value"] = round_into(value, widened(prior.support), place)
+
+    def quantiles(self, quantiles: Levels, *args: Any, **kwargs: Any) -> Values:
+        """The marginal quantiles of each latent site, given the model's arguments.
+
+        Where they come from draws they are repeatable, and the global generator is left alone.
+        """
+        levels, result = summaries.parse_levels(quantiles), {}
+        self._ready(args, kwargs)
+        exact = {
+            name
+            for name in self._normal_sites()
+            if is_elementwise(bijection(self._sites.fixed[name][0]))
+        }
+        with self._summarising(args, kwargs, exact) as run:
+            names = list(self._latent_sites())
+            if rest := [name for name in names if name not in exact]:
+                draws = summaries.draw_many(lambda: _pick(run(), rest), 1)
+                result = {n: summaries.empirical_quantiles(levels, d) for n, d in draws.items()}
+            for name in exact.intersection(names):
+                result[name] = summaries.normal_quantiles(levels, *self._marginal(name))
+        return {name: result[name] for name in names}
+
+
+def _pick(values: Values, names: list[str]) -> Values:
+    return {name: values[name] for name in names}
+
+
+def _run_in(held: tuple[Ambient, Model], /, *args: Any, **kwargs: Any) -> Any:
+    return held[0].run(held[1], args, kwargs)
