@@ -42,6 +42,12 @@ def fresh_pyro_state():
 
 
 @pytest.fixture
+def no_compiler(monkeypatch):
+    """Captured steps are replayed, which spares the seconds that each compile takes."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
+
+
+@pytest.fixture
 def sim():
     """The first of two simulated accelerators."""
     if HAS_CUDA:

@@ -22,7 +22,7 @@ def batched(
 
     The result can be differentiated and vmapped. It draws fresh noise at each call and reads
     other tensors live, but has no guards and skips validation. Raises `Uncapturable` where it
-    would not be the same function.
+    would not be the same function. Recorded under ``no_grad``, it has no gradients.
     """
     try:
         from .function import record

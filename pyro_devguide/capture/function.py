@@ -12,7 +12,7 @@ from . import noise
 from .memory import span
 from .plan import Plan
 from .recorder import Recorder
-from .tape import Input, Passes, Uncapturable, Value
+from .tape import ALL_PASSES, Input, Uncapturable, Value
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Batched:
 
 
 def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> Batched:
-    recorder = Recorder(Passes())
+    recorder = Recorder(ALL_PASSES)
     tensors = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]
     arguments = [recorder.memory.admit(t, Input(t), varies=True).base for t in tensors]
     try:
-        with noise.borrowed_generators(), torch.enable_grad(), recorder.running():
+        with noise.borrowed_generators(), recorder.running():
             outputs = function(*tensors)
         recorder.attempt(recorder.finish, outputs)
     finally:
@@ -59,4 +59,4 @@ def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
         pools[pool] = members
         laws.append((pool, law))
     outside = list(tape.inputs.items())[len(arguments) :]
-    return Batched(Plan(tape.nodes, tape.outputs, pools, Passes()), arguments, outside, laws)
+    return Batched(Plan(tape.nodes, tape.outputs, pools, ALL_PASSES), arguments, outside, laws)

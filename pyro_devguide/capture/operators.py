@@ -34,15 +34,16 @@ _NAMED = {
     Kind.VIEW: "_unsafe_view unsafe_split unsafe_split_with_sizes",
     Kind.READ: "_local_scalar_dense is_nonzero equal allclose _linalg_check_errors _assert_async",
     Kind.IGNORED: "is_same_size is_coalesced _nnz sparse_dim dense_dim record_stream is_pinned "
-    "_has_same_storage_numel _assert_tensor_metadata _fused_sdp_choice promote_types result_type can_cast",
+    "_has_same_storage_numel _assert_tensor_metadata _fused_sdp_choice "
+    "promote_types result_type can_cast",
 }
 _KIND_BY_NAME = {name: kind for kind, names in _NAMED.items() for name in names.split()}
 _TRUSTED_NAMESPACES = {"aten", "prims", "pyro_devguide"}
 
 SPARSE_PARTS = {
-    getattr(aten, name).default
-    for name in ("indices", "values", "_indices", "_values")
-    + ("crow_indices", "col_indices", "ccol_indices", "row_indices")
+    getattr(aten, prefix + name).default
+    for name, prefixes in (("values", ("", "_")), ("indices", ("", "_", "crow_", "col_", "ccol_", "row_")))
+    for prefix in prefixes
 }
 
 # Operators that change running statistics without declaring it.

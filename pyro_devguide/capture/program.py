@@ -113,9 +113,11 @@ def _replayer(graph: fx.Graph, constants: dict[str, Tensor]) -> Runner:
 
 
 # torch's Python functions of these names take the same arguments, at half the cost of a call.
-_DIRECT = set(
-    ["abs", "add", "all", "div", "eq", "exp", "expm1", "ge", "gt", "le", "lgamma", "log", "log1p", "lt", "mm", "mul", "mv", "ne", "neg", "pow", "reciprocal", "sigmoid", "sqrt", "sub", "tanh", "where", "addmm", "dot"]
-)
+_DIRECT = {
+    *("add", "sub", "mul", "div", "neg", "pow", "reciprocal", "sqrt", "abs", "where", "all"),
+    *("exp", "expm1", "log", "log1p", "lgamma", "sigmoid", "tanh", "mm", "mv", "addmm", "dot"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+}
 
 
 def _fastest(target: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .noise import generator_states
 from .recorder import Recorder
-from .tape import Input, Passes, Tape, Uncapturable, Value
+from .tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
 
 
 class Recording:
@@ -28,7 +28,7 @@ class Recording:
         function: Callable[[], Tensor],
         arguments: Sequence[Tensor] = (),
         varying: Sequence[Tensor] = (),
-        passes: Passes = Passes(),
+        passes: Passes = ALL_PASSES,
         joint: bool = False,
     ) -> None:
         self.arguments, self.passes = arguments, passes

@@ -50,7 +50,7 @@ def batches(
         if not count:
             admit(i)
 
-    sources: dict[Value | None, Hashable] = {value: pool for value, pool in homes.items()}
+    sources: dict[Value | None, Hashable] = {**homes}
     order: list[list[Node]] = []
     while agenda:
         _, first = heapq.heappop(agenda)

@@ -28,14 +28,16 @@ class Uncapturable(Exception):
     """A graph cannot stand in for this function. The message says why."""
 
 
-@dataclass(frozen=True)
-class Passes:
+class Passes(NamedTuple):
     """A switch for each rewrite, so that each can be tested against its absence."""
 
     fold: bool = True
     merge: bool = True
     flatten: bool = True
     batch: bool = True
+
+
+ALL_PASSES = Passes()
 
 
 @dataclass(eq=False, slots=True)

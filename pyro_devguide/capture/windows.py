@@ -30,7 +30,7 @@ def view(source: Shape, device: torch.device, shape: Shape, strides: Shape, offs
     compact = _compact(shape, strides)
     steps = _sliced(source, compact, strides, offset)
     if steps is None:
-        steps = _gathered(source, device, compact, strides, [offset]) + [("reshape", (compact,))]
+        steps = [*_gathered(source, device, compact, strides, [offset]), ("reshape", (compact,))]
     return partial(_apply, steps + [("expand", (shape,))] * (compact != shape))
 
 

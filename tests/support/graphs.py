@@ -1,0 +1,32 @@
+"""Compares a captured step with autograd, on inputs other than those it was recorded on."""
+
+import torch
+
+from pyro_devguide.capture.recording import Recording
+from pyro_devguide.capture.step import Step
+from pyro_devguide.capture.tape import ALL_PASSES
+
+
+def capture(function, passes=ALL_PASSES, joint=False):
+    recording = Recording(function, passes=passes, joint=joint)
+    recording.undo()
+    if recording.failure is not None:
+        raise recording.failure
+    return Step(recording)
+
+
+def assert_replays(function, leaves, data=(), **options):
+    step = capture(function, **options)
+    with torch.no_grad():
+        for tensor in (*leaves, *data):
+            tensor.add_(torch.rand_like(tensor) / 4)
+    step.inputs.load([])
+    results = step.run()
+    with step.inputs.same_noise():
+        loss = function()
+    expected = torch.autograd.grad(loss, leaves, allow_unused=True)
+    found = dict(step.gradients(results))
+    torch.testing.assert_close(results[0], loss.detach())
+    for leaf, gradient in zip(leaves, expected, strict=True):
+        torch.testing.assert_close(found.get(leaf), gradient)
+    return step

@@ -1,0 +1,364 @@
+"""After any ordinary change, the very next step equals stock Pyro's."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import random
+import types
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+
+import pyro_devguide as dg
+from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model, same_path
+
+pytestmark = pytest.mark.usefixtures("no_compiler")
+WEIGHT = 1.0
+
+
+def called_with(model, arguments):
+    return lambda: (model, point_guide, lambda step, svi: svi.step(*arguments(step)))
+
+
+def changed_once(make):
+    """``make()`` gives a model and a function that changes what it depends on."""
+
+    def scenario():
+        model, change = make()
+
+        def drive(step, svi):
+            if step == 13:
+                change()
+            return svi.step()
+
+        return model, point_guide, drive
+
+    return scenario
+
+
+@dataclasses.dataclass
+class Batch:
+    y: torch.Tensor
+    weight: float
+
+
+ARGUMENTS = {
+    "new batch": (normal_mean, lambda step: (Y + step,), 1),
+    "shorter last batch": (normal_mean, lambda step: (Y[:2] if step % 5 == 4 else Y,), 2),
+    "strided batch": (normal_mean, lambda step: (torch.arange(99.0)[step : step + 9 : 3],), 1),
+    "annealed float": (normal_mean, lambda step: (Y, (step + 1) / 40), 2),
+    "annealed NumPy float": (normal_mean, lambda step: (Y, np.float64(step + 1) / 40), 2),
+    "dict": (lambda b: normal_mean(**b), lambda step: ({"y": Y + step, "weight": 1.0 + step},), 2),
+    "dataclass": (lambda b: normal_mean(b.y, b.weight), lambda t: (Batch(Y + t, 1.0 + t),), 2),
+    "many tensors": (lambda ys: normal_mean(torch.cat(ys)), lambda t: ([Y + t * i for i in range(20)],), 1),
+    "aliasing": (lambda a, b: normal_mean(a + 2 * b), lambda t: (Y, Y if t < 9 else Y + 1), 2),
+    "also a global": (lambda y: normal_mean(y + 2 * Y), lambda t: (Y + t if t else Y,), 1),
+    "flag": (lambda on: normal_mean(Y, 2.0 if on else 1.0), lambda step: (step % 2 == 0,), 2),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_changing_arguments_stay_captured(name):
+    model, arguments, captures = ARGUMENTS[name]
+    svi = same_path(called_with(model, arguments))
+    assert svi.compiled and f"Captures: {captures}" in svi.explain()
+    assert not runs_model(lambda: svi.step(*arguments(5)))
+
+
+def attribute():
+    class Model:
+        weight = 1.0
+
+        def __call__(self):
+            normal_mean(Y, self.scale)
+
+        @property
+        def scale(self):
+            return self.weight
+
+    model = Model()
+    return model, lambda: setattr(model, "weight", 9.0)
+
+
+def slot():
+    class Settings:
+        __slots__ = ("weight",)
+
+    settings = Settings()
+    settings.weight = 1.0
+    return lambda: normal_mean(Y, settings.weight), lambda: setattr(settings, "weight", 9.0)
+
+
+def module_global():
+    globals()["WEIGHT"] = 1.0
+    return lambda: normal_mean(Y, WEIGHT), lambda: globals().update(WEIGHT=9.0)
+
+
+def closure():
+    y = Y
+
+    def rebind():
+        nonlocal y
+        y = Y + 5
+
+    return lambda: normal_mean(y), rebind
+
+
+def config_entry():
+    config = types.SimpleNamespace(loss={"weights": [1.0]})
+    model = poutine.scale(lambda: normal_mean(Y, config.loss["weights"][0]), 2.0)
+    return model, lambda: config.loss["weights"].insert(0, 9.0)
+
+
+def attribute_by_name():
+    config = types.SimpleNamespace(late=1.0)
+    name = "late"
+    return lambda: normal_mean(Y, getattr(config, name)), lambda: vars(config).update({name: 9.0})
+
+
+def partial_keyword():
+    model = functools.partial(normal_mean, Y, weight=1.0)
+    return model, lambda: model.keywords.update(weight=9.0)
+
+
+def tensor_in_place():
+    y = Y.clone()
+    return lambda: normal_mean(2 * y), lambda: y.data.mul_(3)
+
+
+def tensor_data():
+    y = Y.clone()
+    return lambda: normal_mean(y), lambda: setattr(y, "data", torch.ones(5))
+
+
+def array_in_place():
+    y = np.ones(3, dtype=np.float32)
+    return lambda: normal_mean(torch.tensor(y)), lambda: y.fill(7)
+
+
+def table_in_place():
+    table = pd.DataFrame({"y": [1.0, 2.0]})
+    return (
+        lambda: normal_mean(torch.tensor(table["y"].tolist())),
+        lambda: table.replace(2.0, 7.0, inplace=True),
+    )
+
+
+def value_read_into_python():
+    y = Y.clone()
+    return lambda: normal_mean(y, y.max().item()), lambda: y.mul_(3)
+
+
+def eval_mode():
+    net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1, affine=False))
+    net[0].bias.requires_grad_(False)
+    return lambda: normal_mean(net(Y[:, None])[:, 0] + 2), net.eval
+
+
+def forward_hook():
+    net = torch.nn.Identity()
+    return lambda: normal_mean(net(Y)), lambda: net.register_forward_hook(lambda m, x, y: 3 * y)
+
+
+def frozen_parameter():
+    def model():
+        normal_mean(Y + pyro.param("shift", lambda: torch.tensor(0.0)))
+
+    return model, lambda: pyro.param("shift").unconstrained().requires_grad_(False)
+
+
+def restored_store():
+    store = pyro.get_param_store()
+
+    def restore():
+        state = copy.deepcopy(store.get_state())
+        state["params"]["point"].data.fill_(-3.0)
+        store.set_state(state)
+
+    return lambda: normal_mean(Y), restore
+
+
+def cleared_store():
+    return lambda: normal_mean(Y), pyro.clear_param_store
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(attribute, slot, module_global, closure, config_entry, attribute_by_name),
+        *(partial_keyword, tensor_in_place, tensor_data, array_in_place, table_in_place),
+        *(value_read_into_python, eval_mode, forward_hook, frozen_parameter),
+        *(restored_store, cleared_store),
+    ],
+)
+def test_one_change_is_followed(make):
+    svi = same_path(changed_once(make))
+    assert svi.compiled
+
+
+def test_a_training_loops_own_counters_cause_no_recapture():
+    class Trainer(torch.nn.Module):
+        def model(self):
+            normal_mean(Y)
+
+        def drive(self, step, svi):
+            self.last_step = step
+            return svi.step()
+
+    def scenario():
+        trainer = Trainer()
+        trainer.last_step = -1
+        return trainer.model, point_guide, trainer.drive
+
+    assert "Captures: 1." in same_path(scenario).explain()
+
+
+def test_outer_handler_sees_the_sites():
+    def drive(step, svi):
+        if step != 13:
+            return svi.step(Y)
+        with poutine.scale(scale=3.0):
+            return svi.step(Y)
+
+    with pytest.warns(dg.CaptureWarning, match="ScaleMessenger"):
+        assert same_path(lambda: (normal_mean, point_guide, drive)).compiled
+
+
+def counter():
+    state = {"steps": 0}
+
+    def model():
+        state["steps"] += 1
+        normal_mean(Y, float(state["steps"]))
+
+    return model
+
+
+def iterator():
+    weights = itertools.count(1)
+    return lambda: normal_mean(Y, float(next(weights)))
+
+
+def own_generator():
+    generator = np.random.default_rng(0)
+    return lambda: normal_mean(Y + generator.random())
+
+
+def latent_read():
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(z, 1.0 + abs(z.item())), obs=torch.tensor(6.0))
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: lambda: normal_mean(Y + random.random()), "Python's random generator"),
+        (lambda: lambda: normal_mean(Y + np.random.rand()), "NumPy's random generator"),
+        (own_generator, "random numbers from generator"),
+        (counter, r"each step changes state\['steps'\]"),
+        (iterator, "iterator weights"),
+        (latent_read, r"read into Python \(.*test_never_stale.py, line \d+\)"),
+    ],
+)
+def test_what_cannot_be_captured_runs_eagerly_with_one_warning(make, cause):
+    with pytest.warns(dg.CaptureWarning, match=cause) as caught:
+        svi = same_path(lambda: (make(), point_guide, lambda step, svi: svi.step()))
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert not svi.compiled and "eagerly" in svi.explain()
+
+
+def test_recaptures_are_bounded():
+    def scenario():
+        config = {}
+
+        def drive(step, svi):
+            config["weight"] = 1.0 + step
+            return svi.step()
+
+        return lambda: normal_mean(Y, config["weight"]), point_guide, drive
+
+    with pytest.warns(dg.CaptureWarning, match=r"config\['weight'\]") as caught:
+        assert not same_path(scenario).compiled
+    assert len(caught) == 1
+
+
+def test_float_that_a_tensor_cannot_stand_in_for():
+    def model(weight):
+        normal_mean(Y, weight if isinstance(weight, float) else 1.0)
+
+    with pytest.warns(dg.CaptureWarning, match="float argument"):
+        same_path(called_with(model, lambda step: (2.0 + step,)))
+
+
+def test_float_argument_that_passes_through_python_arithmetic():
+    def model(weight):
+        normal_mean(Y * (1 - weight), min(1.0, 2 * weight))
+
+    assert same_path(called_with(model, lambda step: ((step + 1) / 25,))).compiled
+
+
+def test_branch_on_a_parameter():
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(z, 1.0 if z < 1.5 else 0.3), obs=torch.tensor(6.0))
+
+    assert same_path(called_with(model, lambda step: ())).compiled
+
+
+def test_branch_on_a_draw_is_taken_as_often_as_it_should_be():
+    """Were the step that leaves a graph to draw afresh, only a quarter would change sides."""
+
+    def guide():
+        pyro.param("unused", torch.tensor(0.0))
+        side = 1.0 if torch.randn(()) > 0 else 0.0
+        pyro.factor("side", torch.tensor(side), has_rsample=True)
+
+    changes = 0
+    for _ in range(15):
+        svi = dg.SVI(lambda: None, guide, adam(), dg.SurrogateELBO(), compile=True)
+        sides = [svi.step() for _ in range(9)]
+        changes += sum(a != b for a, b in itertools.pairwise(sides))
+    assert abs(changes - 60) < 3 * math.sqrt(120) / 2
+
+
+def test_audit_finds_what_guards_cannot_see(monkeypatch):
+    def model():
+        normal_mean(Y, float(os.environ["WEIGHT"]))
+
+    monkeypatch.setenv("WEIGHT", "1")
+    svi = dg.SVI(model, point_guide, adam(), dg.SurrogateELBO(), compile=True)
+    for _ in range(3):
+        svi.step()
+    monkeypatch.setenv("WEIGHT", "5")
+    with pytest.warns(dg.CaptureWarning, match="guards cannot see"):
+        for _ in range(10):
+            svi.step()
+    assert svi.evaluate_loss() == pytest.approx(svi.step())
+
+
+@pytest.mark.parametrize("bad", [2.5, -1.0, math.nan])
+def test_bad_batch_names_its_site_and_changes_nothing(bad):
+    def model(counts):
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.sample("visits", dist.Poisson(z.exp()).expand([3]).to_event(1), obs=counts)
+
+    svi = dg.SVI(model, point_guide, adam(), dg.SurrogateELBO(), compile=True)
+    for _ in range(5):
+        svi.step(Y)
+    before = copy.deepcopy((pyro.param("point").detach(), svi.optim.get_state()["point"]["state"]))
+    with pytest.raises(ValueError, match="visits"):
+        svi.step(torch.tensor([1.0, bad, 4.0]))
+    after = pyro.param("point").detach(), svi.optim.get_state()["point"]["state"]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert not runs_model(lambda: svi.step(Y))

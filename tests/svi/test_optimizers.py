@@ -1,0 +1,141 @@
+"""In the graph or outside it, an optimiser takes stock Pyro's steps and keeps its state."""
+
+import copy
+import io
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import infer, optim
+
+import pyro_devguide as dg
+from tests.support.paths import adam, same_path
+
+pytestmark = pytest.mark.usefixtures("no_compiler")
+few_or_many = pytest.mark.parametrize("count", [2, 18])
+
+
+def sites(count):
+    def model():
+        for i in range(count):
+            pyro.sample(f"z_{i}", dist.Laplace(torch.tensor([4.0, -9.0]) + i, 0.2).to_event(1))
+            pyro.factor(f"pull_{i}", -pyro.param(f"point_{i}").square().sum())
+
+    def guide():
+        for i in range(count):
+            point = pyro.param(f"point_{i}", lambda: torch.ones(2) / 3)
+            pyro.sample(f"z_{i}", dist.Delta(point, event_dim=1))
+
+    return model, guide
+
+
+def run(count, make=adam, meddle=lambda step, svi: None):
+    def drive(step, svi):
+        meddle(step, svi)
+        return svi.step()
+
+    return same_path(lambda: (*sites(count), drive), make, steps=8)
+
+
+IN_GRAPH = {
+    "Adam": lambda: optim.Adam({"lr": 0.1, "betas": [0.5, 0.9], "weight_decay": 0.3}),
+    "amsgrad": lambda: optim.Adam({"lr": 0.1, "amsgrad": True, "maximize": True}),
+    "AdamW": lambda: optim.AdamW({"lr": 0.1, "weight_decay": 0.3}),
+    "ClippedAdam": lambda: optim.ClippedAdam({"lr": 0.1, "lrd": 0.8, "clip_norm": 4.5}),
+    "centered": lambda: optim.ClippedAdam({"lr": 0.01, "centered_variance": True}),
+    "SGD": lambda: optim.SGD({"lr": 0.01, "weight_decay": 0.3}),
+    "momentum": lambda: optim.SGD({"lr": 0.01, "momentum": 0.8, "dampening": 0.3}),
+    "nesterov": lambda: optim.SGD({"lr": 0.01, "momentum": 0.8, "nesterov": True}),
+    "clip_args": lambda: optim.SGD({"lr": 0.1}, {"clip_norm": 2.0, "clip_value": 1.4}),
+    "per parameter": lambda: optim.Adam(lambda name: {"lr": 0.2 if name == "point_1" else 0.1}),
+}
+
+
+@few_or_many
+@pytest.mark.parametrize("name", IN_GRAPH)
+def test_in_the_graph(name, count):
+    assert "inside the graph" in run(count, IN_GRAPH[name]).explain()
+
+
+@few_or_many
+def test_other_optimisers_get_captured_gradients(count):
+    assert "outside the graph" in run(count, lambda: optim.RMSprop({"lr": 0.05})).explain()
+
+
+def test_scheduler():
+    def make():
+        settings = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.3}, "gamma": 0.5}
+        return optim.ExponentialLR(settings)
+
+    assert run(2, make, lambda step, svi: svi.optim.step()).compiled
+
+
+@few_or_many
+@pytest.mark.parametrize("name", ["Adam", "ClippedAdam", "momentum"])
+def test_state_moves_to_stock_pyro_and_back(name, count):
+    def hand_over(step, svi):
+        if step in (3, 6):
+            file = io.BytesIO()
+            torch.save(svi.optim.get_state(), file)
+            svi.optim = IN_GRAPH[name]()
+            svi.optim.set_state(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        if step == 5:
+            infer.SVI(svi.model, svi.guide, svi.optim, infer.Trace_ELBO()).step()
+
+    assert run(count, IN_GRAPH[name], hand_over).compiled
+
+
+@few_or_many
+@pytest.mark.parametrize("name", ["Adam", "ClippedAdam"])
+def test_rate_set_through_a_reference_kept_from_earlier(name, count):
+    groups = []
+
+    def meddle(step, svi):
+        if step == 1:
+            groups[:] = [each.param_groups[0] for each in svi.optim.optim_objs.values()]
+        for group in groups if step in (3, 5) else ():
+            group["lr"] = 0.3 / step
+        for group in groups if step == 7 else ():
+            group["lr"] *= 3
+
+    assert "Captures: 1." in run(count, IN_GRAPH[name], meddle).explain()
+
+
+@few_or_many
+def test_parameters_changed_from_outside(count):
+    def meddle(step, svi):
+        if step == 2:
+            pyro.param("point_0").unconstrained().data = torch.tensor([5.0, 6.0])
+        if step == 4:
+            pyro.param("point_1").unconstrained().data.fill_(-2.0)
+        if step == 5:
+            pyro.param("point_1").unconstrained().requires_grad_(False)
+        if step == 6:
+            svi.optim.optim_objs.clear()
+
+    assert run(count, meddle=meddle).compiled
+
+
+@few_or_many
+def test_two_loops_can_share_parameters(count):
+    def scenario():
+        loops = []
+
+        def drive(step, svi):
+            if not loops:
+                extra = {"compile": True} if isinstance(svi, dg.SVI) else {}
+                elbo = svi.loss_and_grads.__self__
+                loops[:] = svi, type(svi)(svi.model, svi.guide, adam(), elbo, **extra)
+            return loops[step % 2].step()
+
+        return *sites(count), drive
+
+    assert same_path(scenario, steps=8).compiled
+
+
+def test_a_copy_of_the_optimiser_is_up_to_date():
+    copied = copy.deepcopy(run(2).optim)
+    assert type(copied.optim_objs) is dict
+    steps = [state["step"] for each in copied.optim_objs.values() for state in each.state.values()]
+    assert steps == [8, 8]
