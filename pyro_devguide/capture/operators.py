@@ -42,7 +42,10 @@ _TRUSTED_NAMESPACES = {"aten", "prims", "pyro_devguide"}
 
 SPARSE_PARTS = {
     getattr(aten, prefix + name).default
-    for name, prefixes in (("values", ("", "_")), ("indices", ("", "_", "crow_", "col_", "ccol_", "row_")))
+    for name, prefixes in (
+        ("values", ("", "_")),
+        ("indices", ("", "_", "crow_", "col_", "ccol_", "row_")),
+    )
     for prefix in prefixes
 }
 

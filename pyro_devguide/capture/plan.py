@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ Instruction = Callable[[Results], Sequence[Any]]
 class Plan:
     """A function from input values to ``outputs``, which autograd and vmap can see through.
 
-    ``pools`` maps an input to the smaller ones that lie end to end inside it.
+    ``pools`` maps an input to the smaller ones that lie end to end inside it. ``invoke`` calls an
+    operator that runs alone; a tracer gives its own.
     """
 
     def __init__(
@@ -29,7 +31,9 @@ class Plan:
         outputs: Sequence[Window],
         pools: Mapping[Value, Sequence[Value]],
         passes: Passes,
+        invoke: Callable = operator.call,
     ) -> None:
+        self._invoke = invoke
         nodes = rewrites.pruned(nodes, outputs)
         if passes.flatten:
             nodes = rewrites.with_flat_sums(nodes, outputs)
@@ -76,8 +80,8 @@ class Plan:
             shape = (len(batch),) * (len(batch) > 1) + node.outputs[0].shape  # type: ignore[union-attr]
             return lambda results: [read(results).reshape(shape)]
         if len(batch) == 1:
-            readers = [self._operands.one(window) for window in node.operands]
-            return lambda results: node.call(read(results) for read in readers)
+            readers, invoke = list(map(self._operands.one, node.operands)), self._invoke
+            return lambda results: node.call((read(results) for read in readers), invoke)
         return self._vmapped(batch)
 
     def _vmapped(self, batch: Sequence[Node]) -> Instruction:

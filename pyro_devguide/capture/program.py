@@ -64,6 +64,9 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         node = self.graph.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs))
         return fx.Proxy(node, self)
 
+    def invoke(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.create_proxy("call_function", op, args, kwargs)
+
 
 def _as_graph(tape: Tape) -> tuple[fx.Graph, dict[str, Tensor]]:
     tracer = _Tracer()
@@ -71,11 +74,11 @@ def _as_graph(tape: Tape) -> tuple[fx.Graph, dict[str, Tensor]]:
         value: fx.Proxy(tracer.graph.placeholder(f"input_{i}"), tracer)
         for i, value in enumerate(tape.inputs)
     }
-    plan = Plan(tape.nodes, [*tape.outputs, *tape.writes.values()], {}, _UNBATCHED)
+    plan = Plan(tape.nodes, [*tape.outputs, *tape.writes.values()], {}, _UNBATCHED, tracer.invoke)
     results = plan.run(inputs)
     count = len(tape.outputs)
     for value, result in zip(tape.writes, results[count:], strict=True):
-        torch.ops.aten.copy_.default(inputs[value], result)
+        tracer.invoke(torch.ops.aten.copy_.default, inputs[value], result)
     tracer.graph.output(tracer.create_arg(tuple(results[:count])))
     return tracer.graph, tracer.constants
 

@@ -10,7 +10,8 @@ Three ideas keep it small enough to rewrite at a hundred thousand sites:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -99,10 +100,10 @@ class Node:
     orders: tuple[Shape | None, ...] = ()  # Permutes each result into the order of its memory.
     drawn: tuple[Tensor, ...] | None = None  # What a random operator returned when recorded.
 
-    def call(self, operands: Iterator[Any]) -> list[Any]:
+    def call(self, operands: Iterator[Any], invoke: Callable = operator.call) -> list[Any]:
         """Run the operator, and return each output in the order of its memory."""
         args = _filled(self.args, operands)
-        result = self.op(*args, **{k: _filled(v, operands) for k, v in self.kwargs})
+        result = invoke(self.op, *args, **{k: _filled(v, operands) for k, v in self.kwargs})
         several = len(self.outputs) > 1 or self.op._schema.returns[0].type.kind() == "ListType"
         results = [result[i] for i in range(len(self.outputs))] if several else [result]
         return [

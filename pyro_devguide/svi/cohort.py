@@ -41,6 +41,7 @@ class Cohort:
         self.rule, self.settings, self.parameters = rule, settings, parameters
         options, limits, (dtype, device) = settings.fixed
         self.options, self._limits = dict(options), dict(limits)
+        self.shown_rate = settings.rate  # What the optimisers' param_groups say.
         self.decay: float = self.options.get("lrd", 1.0)
 
         small = [p for p in parameters if p.numel() <= SMALL_TENSOR and p.is_contiguous()]
@@ -71,7 +72,7 @@ class Cohort:
 
     def load(self, settings: Settings, optimizers: dict) -> bool:
         """Take over from the optimisers. False if a parameter no longer fits its place."""
-        self.settings = settings
+        self.settings, self.shown_rate = settings, settings.rate
         self._rate.fill_(settings.rate)
         self._step.fill_(settings.step)
         self._first.fill_(settings.step)
@@ -98,7 +99,7 @@ class Cohort:
         rate = self.settings.rate * self.decay ** (step - self.settings.step)
         for p, (_, buffers) in self._views.items():
             optimizer = optimizers[p]
-            if optimizer.param_groups[0]["lr"] == self.settings.rate:  # Or the user has set it.
+            if optimizer.param_groups[0]["lr"] == self.shown_rate:  # Or the user has set it.
                 optimizer.param_groups[0]["lr"] = rate
             if buffers:
                 optimizer.state[p].update(buffers)

@@ -101,6 +101,8 @@ class FlatOptim:
         self.state = [tensor for cohort in self._cohorts for tensor in cohort.state]
         self._trainable = list(map(_requires_grad, parameters))
         self._addresses: list[int] = []
+        self._decaying = [cohort for cohort in self._cohorts if cohort.decay != 1]
+        self._groups_of: dict[Cohort, list[dict]] = {}
         self._groups: list[dict] = []
         self._versions: list[Any] = []
         self.ready()
@@ -116,6 +118,15 @@ class FlatOptim:
             and list(map(Tensor.data_ptr, self.parameters)) == self._addresses
             and list(map(dict_version, self._groups)) == self._versions
         ) or self._borrow()
+
+    def show_decay(self) -> None:
+        """After a step, update the rates that decay: a caller may hold a group and scale one."""
+        for cohort in self._decaying:
+            rate = cohort.shown_rate = cohort.shown_rate * cohort.decay
+            for group in self._groups_of[cohort]:
+                group["lr"] = rate
+        if self._decaying:
+            self._versions = list(map(dict_version, self._groups))
 
     def hand_back(self) -> None:
         for cohort in self._cohorts:
@@ -143,7 +154,11 @@ class FlatOptim:
             if p.grad is None:  # As after one of Pyro's steps; momentum then outlives freezing.
                 p.grad = torch.zeros_like(p)
         self._addresses = list(map(Tensor.data_ptr, self.parameters))
-        self._groups = [optimizer.param_groups[0] for optimizer in self._optimizers.values()]
+        self._groups_of = {
+            cohort: [self._optimizers[p].param_groups[0] for p in cohort.parameters]
+            for cohort in self._cohorts
+        }
+        self._groups = [group for groups in self._groups_of.values() for group in groups]
         self._versions = list(map(dict_version, self._groups))
         self._lent.borrower = self
         return True

@@ -90,10 +90,14 @@ class SVI(pyro.infer.SVI):
     def _run(self, graph: Captured) -> float:
         results = graph.step.run()
         loss = results[0].item()
-        if (graph.flat is None or len(results) > 1) and not math.isnan(loss):
+        if math.isnan(loss):
+            return loss
+        if len(results) > 1:
             graph.accumulate(results)
-            if graph.flat is None:
-                self._update(graph.parameters)
+        if graph.flat is None:
+            self._update(graph.parameters)
+        else:
+            graph.flat.show_decay()
         return loss
 
     def _finish(self, run: Spent) -> float:
