@@ -23,7 +23,6 @@ from benchmarks.timing import Figure, report, seconds
 
 SHAPES = [(4000, 50_000, 50), (2000, 2000, 100)]  # Rows, columns, entries in a row.
 CENTRES = 64
-LOOPED_ROWS = 100
 
 
 def random_rows(n: int, width: int, entries: int, seed: int) -> scipy.sparse.csr_array:
@@ -86,36 +85,56 @@ def densified(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a.to_dense(), b.to_dense())
 
 
-def looped(a: Tensor, b: Tensor, result: Tensor) -> None:
+def looped_forward(a: Tensor, b: Tensor) -> Tensor:
     """Make one row of ``a`` dense at a time, and multiply the sparse ``b`` by it."""
     b_norms = (b * b) @ b.values().new_ones(b.shape[1])
-    for i in range(LOOPED_ROWS):
+    result = b_norms.new_empty(len(a), len(b))
+    for i in range(len(a)):
         row = a[i].to_dense()
         result[i] = (row @ row + b_norms - 2 * (b @ row)).clamp(min=0).sqrt()
+    return result
 
 
-def backward(result: Tensor, *sides: Tensor) -> Callable[[], object]:
-    return partial(torch.autograd.grad, result, sides, torch.randn_like(result))
+def looped_backward(a: Tensor, b: Tensor, result: Tensor, grad: Tensor) -> Tensor:
+    """The masked gradient, written out: autograd would keep every dense row of the loop."""
+    b_columns, pieces = b.t().to_sparse_csr(), []
+    for i in range(len(a)):
+        row, weights = a[i].coalesce(), grad[i] / result[i]
+        pieces.append(weights.sum() * row.values() - (b_columns @ weights)[row.indices()[0]])
+    return torch.cat(pieces)
+
+
+def backward(result: Tensor, side: Tensor) -> Callable[[], object]:
+    return partial(torch.autograd.grad, result, side, torch.randn_like(result))
 
 
 def costs(name: str, a: Tensor, b: Tensor) -> Iterator[Figure]:
-    n, width = a.shape
-    measure = partial(cost, device=a.device)
-    yield from measure(f"{name}: forward", partial(dg.cdist, a, b))
-    yield from measure(f"{name}: densified forward", partial(densified, a, b))
-    loop = partial(looped, a, b, torch.empty(n, n, device=a.device))
-    yield Figure(f"{name}: looped forward", 1e3 * timed(loop, a.device) * n / LOOPED_ROWS, "ms")
+    def measure(what: str, call: Callable[[], object]) -> Iterator[Figure]:
+        return cost(f"{name}: {what}", call, a.device)
 
-    centres = torch.randn(CENTRES, width, device=a.device, requires_grad=True)
+    yield from measure("forward", partial(dg.cdist, a, b))
+    yield from measure("looped forward", partial(looped_forward, a, b))
+    result = dg.cdist(a, b)
+    loop = partial(looped_backward, a, b, result, torch.randn_like(result))
+    yield from measure("looped masked backward", loop)
+
+    centres = torch.randn(CENTRES, a.shape[1], device=a.device, requires_grad=True)
     for method, distances in ("", dg.cdist), ("densified ", densified):
         to_centres = backward(distances(a, centres), centres)
-        yield from measure(f"{name}: {method}backward to {CENTRES} dense centres", to_centres)
+        yield from measure(f"{method}backward to {CENTRES} dense centres", to_centres)
 
     a = a.detach().requires_grad_()
-    yield from measure(f"{name}: masked backward", backward(dg.cdist(a, b, masked=True), a))
-    yield from measure(f"{name}: full backward", backward(dg.cdist(a, b), a))
-    dense = a.detach().to_dense().requires_grad_()
-    yield from measure(f"{name}: densified backward", backward(densified(dense, b), dense))
+    yield from measure("masked backward", backward(dg.cdist(a, b, masked=True), a))
+    yield from measure("full backward", backward(dg.cdist(a, b), a))
+
+    kept: list[Tensor] = []  # The slowest call of all, so it serves the backward pass too.
+
+    def densified_forward() -> None:
+        dense = a.detach().to_dense().requires_grad_()
+        kept.extend([densified(dense, b), dense])
+
+    yield from measure("densified forward", densified_forward)
+    yield from measure("densified backward", backward(*kept))
 
 
 def figures(device: torch.device) -> Iterator[Figure]:

@@ -13,8 +13,8 @@ import pyro_devguide as dg
 
 def radial_basis(fingerprints, energy, n_centres=16):
     centres = pyro.param("centres", lambda: evenly_spaced_rows(fingerprints, n_centres))
-    pyro.factor("shrinkage", -0.5 * centres.square().sum())
-    length = pyro.sample("length", dist.LogNormal(2.0, 0.3))
+    pyro.factor("shrinkage", -0.05 * centres.square().sum())
+    length = pyro.sample("length", dist.LogNormal(2.5, 0.3))
     intercept = pyro.sample("intercept", dist.Normal(0.0, 10.0))
     noise = pyro.sample("noise", dist.LogNormal(0.0, 0.5))
     weights = pyro.sample("weights", dist.Normal(0.0, 10.0).expand([n_centres]).to_event(1))

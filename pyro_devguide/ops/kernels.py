@@ -66,7 +66,8 @@ def distances(x: Rows, y: Rows, squared: bool, dtype: torch.dtype) -> Tensor:
     x, y = without_offsets(*narrowed(x, y))
     x, y = dense_if_smaller(x), dense_if_smaller(y)
     x_norms, y_norms = squared_norms(x), squared_norms(y)
-    x_limits, y_limits = near_limits(x_norms), near_limits(y_norms)
+    terms = max(int(side.counts.max()) if isinstance(side, SparseRows) else 0 for side in (x, y))
+    x_limits, y_limits = near_limits(x_norms, terms), near_limits(y_norms, terms)
     for rows, columns, tile in product_tiles(x, y):
         torch.add(y_norms[columns], tile, alpha=-2, out=tile).add_(x_norms[rows, None])
         i, j = near_pairs(tile, x_limits[rows], y_limits[columns])
@@ -153,18 +154,28 @@ def full_gradient(upstream: Upstream, x: SparseRows, y: Rows) -> SparseRows:
     del x_shared
 
     own = ~shared
-    x_own = SparseRows.from_entries(x.rows[own], x.columns[own], x.values[own], x.shape)
+    x_own = x.only(own)
     nothing = SparseRows(x.offsets.new_zeros(len(y) + 1), used[:0], x.values[:0], x.width)
     own_gradient = masked_gradient(upstream, x_own, nothing)
 
     # Interleave the two by column, without sorting what may be a very long list.
+    offsets = offsets_of(x_own.counts + len(used))
     own_positions = x_own.rows * len(used) + slots[own] + torch.arange(x_own.nnz, device=x.device)
-    is_shared = shared.new_ones(shared_gradient.numel() + x_own.nnz)
-    is_shared[own_positions] = False
-    values = x.values.new_empty(len(is_shared)).masked_scatter_(is_shared, shared_gradient)
-    columns = used.new_empty(len(is_shared)).masked_scatter_(is_shared, used.expand(len(x), -1))
-    values[own_positions], columns[own_positions] = own_gradient.values, x_own.columns
-    return SparseRows(offsets_of(x_own.counts + len(used)), columns, values, x.width)
+    values = _interleaved(shared_gradient, own_gradient.values, own_positions, offsets)
+    del shared_gradient
+    columns = _interleaved(used.expand(len(x), -1), x_own.columns, own_positions, offsets)
+    return SparseRows(offsets, columns, values, x.width)
+
+
+def _interleaved(matrix: Tensor, extras: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
+    """Flatten a matrix around extras at the given positions; its rows then start at ``offsets``."""
+    result = extras.new_empty(matrix.numel() + len(extras))
+    result[positions] = extras
+    free = torch.ones_like(result, dtype=torch.bool).index_fill_(0, positions, False)
+    for rows in spans(len(matrix), block_size(matrix.device) // max(matrix.shape[1], 1)):
+        span = slice(int(offsets[rows.start]), int(offsets[rows.stop]))
+        result[span].masked_scatter_(free[span], matrix[rows])
+    return result
 
 
 def _empty_result(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:

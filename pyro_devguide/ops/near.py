@@ -6,21 +6,26 @@ afford that. The few that cannot are found afterwards and computed from their di
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from pyro_devguide.ops.blocks import block_size, spans, weighted_spans
-from pyro_devguide.ops.rows import Rows, SparseRows, squared_norms, stored
+from pyro_devguide.ops.rows import Kind, Rows, SparseRows, squared_norms, stored
 
 # A pair is near when its squared distance is at most this share of both squared norms.
 _NEAR_SHARE = {torch.float32: 2.0**-4, torch.float64: 2.0**-10}
 
 
-def near_limits(norms: Tensor) -> Tensor:
-    """The squared distance up to which each row is near others; infinite if sums may overflow."""
-    may_overflow = norms > torch.finfo(norms.dtype).max / 16
-    return (norms * _NEAR_SHARE[norms.dtype]).masked_fill_(may_overflow, torch.inf)
+def near_limits(norms: Tensor, terms: int = 0) -> Tensor:
+    """The squared distance up to which each row is near others; infinite if sums may overflow.
+
+    It covers the worst drift of sums of ``terms`` numbers, so identical rows are never missed.
+    """
+    info = torch.finfo(norms.dtype)
+    share = _NEAR_SHARE[norms.dtype] + 2 * terms * info.eps
+    return (norms * share).masked_fill_(norms > info.max / 16, torch.inf)
 
 
 def near_pairs(tile: Tensor, x_limits: Tensor, y_limits: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +77,7 @@ def _sparse_difference(x: SparseRows, y: SparseRows) -> SparseRows:
     )
 
 
-def without_offsets(x: Rows, y: Rows) -> tuple[Rows, Rows]:
+def without_offsets(x: Kind, y: Rows) -> tuple[Kind, Rows]:
     """Shift the columns that sit far from zero in every row, such as a year.
 
     One such column would make every pair near. A column is shifted only if all its values are
@@ -108,5 +113,7 @@ def _column_ranges(x: Rows) -> tuple[Tensor, Tensor]:
     return low.where(full, 0), high.where(full, 0)
 
 
-def _shifted(x: Rows, shift: Tensor) -> Rows:
-    return x - shift if isinstance(x, Tensor) else replace(x, values=x.values - shift[x.columns])
+def _shifted(x: Kind, shift: Tensor) -> Kind:
+    if isinstance(x, SparseRows):
+        return replace(x, values=x.values - shift[x.columns])
+    return cast(Kind, x - shift)

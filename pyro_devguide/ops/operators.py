@@ -153,7 +153,9 @@ def _register(
 ) -> None:
     # Not torch.library.custom_op, whose first call spends over a second importing Dynamo.
     qualified = f"pyro_devguide::{name}"
-    torch.library.define(qualified, f"({_OPERANDS}{options}) -> Tensor")
+    torch.library.define(
+        qualified, f"({_OPERANDS}{options}) -> Tensor", tags=torch.Tag.cudagraph_unsafe
+    )
     torch.library.impl(qualified, "default", run)
     torch.library.register_fake(qualified, empty)
     torch.library.register_vmap(qualified, partial(_vmap, name))

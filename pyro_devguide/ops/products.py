@@ -2,7 +2,8 @@
 
 Two sparse matrices can be multiplied in two ways. A *join* visits only the pairs of entries that
 share a column, and wins when those are few. *Spreading* makes a panel of one side's rows dense and
-runs the other side's entries over it: more arithmetic, but all of it vectorised.
+runs the other side's entries over it: more arithmetic, but all of it vectorised. Columns
+that many rows of both sides use, such as frequent words, are set apart for a dense product.
 """
 
 import functools
@@ -33,12 +34,16 @@ def product_tiles(x: Rows, y: Rows) -> Tiles:
         return ((rows, columns, tile.T) for columns, rows, tile in _spread_tiles(y, x))
     if isinstance(y, Tensor):
         return _spread_tiles(x, y)
-    pairs = int(y.columns.bincount(minlength=y.width)[x.columns].sum())
-    native = x.device.type == "cpu" and _has_native_join()
-    join_cost = pairs * (_NATIVE_PAIR_COST if native else _GATHERED_PAIR_COST)
-    if join_cost <= _spread_cost(x, len(y)):
-        return _joined_tiles(x, y, native)
-    return _spread_tiles(x, y)
+    x_counts, y_counts = (side.columns.bincount(minlength=side.width) for side in (x, y))
+    common = (8 * x_counts >= len(x)) & (8 * y_counts >= len(y))
+    pairs = int((x_counts * y_counts).masked_fill_(common, 0).sum())
+    if not bool(common.any()):
+        return _sparse_tiles(x, y, pairs)
+    (x_common, x_rest), (y_common, y_rest) = x.split(common), y.split(common)
+    return (
+        (rows, columns, tile.addmm_(x_common[rows], y_common[columns].T))
+        for rows, columns, tile in _sparse_tiles(x_rest, y_rest, pairs)
+    )
 
 
 def panel_height(width: int, device: torch.device) -> int:
@@ -80,6 +85,14 @@ def sampled_product(weights: Tensor, y_columns: Rows, pattern: SparseRows) -> Te
         panel = matmul(y_columns, weights[rows].T)
         result[pattern.entries_in(rows)] = panel[part.columns, part.rows]
     return result
+
+
+def _sparse_tiles(x: SparseRows, y: SparseRows, pairs: int) -> Tiles:
+    native = x.device.type == "cpu" and _has_native_join()
+    join_cost = pairs * (_NATIVE_PAIR_COST if native else _GATHERED_PAIR_COST)
+    if join_cost <= _spread_cost(x, len(y)):
+        return _joined_tiles(x, y, native)
+    return _spread_tiles(x, y)
 
 
 def _spread_cost(x: SparseRows, panel_rows: int) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -102,6 +103,18 @@ class SparseRows:
         used, columns = self.columns.unique(return_inverse=True)
         return used, replace(self, columns=columns, width=len(used))
 
+    def only(self, kept: Tensor) -> SparseRows:
+        """This matrix with only the entries that a mask keeps."""
+        offsets = offsets_of(kept.long())[self.offsets]
+        return SparseRows(offsets, self.columns[kept], self.values[kept], self.width)
+
+    def split(self, chosen: Tensor) -> tuple[Tensor, SparseRows]:
+        """The columns that a mask chooses as a dense matrix, and the remaining entries."""
+        in_chosen = chosen[self.columns]
+        part = self.only(in_chosen)
+        part = replace(part, columns=chosen.cumsum(0)[part.columns] - 1, width=int(chosen.sum()))
+        return part.to_dense(), self.only(~in_chosen)
+
     def to_dense(self) -> Tensor:
         dense = self.values.new_zeros(self.shape)
         dense[self.rows, self.columns] = self.values
@@ -109,6 +122,7 @@ class SparseRows:
 
 
 Rows = Tensor | SparseRows
+Kind = TypeVar("Kind", bound=Rows)  # For functions that return the kind they are given.
 
 
 def stored(x: Rows) -> Tensor:
@@ -143,7 +157,7 @@ def elements(x: Rows, rows: Tensor, columns: Tensor) -> Tensor:
     return x.values[slots * found].where(found, 0)
 
 
-def narrowed(x: Rows, y: Rows) -> tuple[Rows, Rows]:
+def narrowed(x: Kind, y: Rows) -> tuple[Kind, Rows]:
     """Drop the columns that neither of two sparse matrices uses, if those are the majority.
 
     From here on a table with one number per column is no larger than the inputs.

@@ -229,6 +229,14 @@ def test_identical_rows_are_exactly_zero_apart(layouts, real_device):
     assert not any(g.to_dense().any() for g in torch.autograd.grad(diagonal.sum(), (a, b)))
 
 
+def test_identical_rows_with_millions_of_entries_are_exactly_zero_apart():
+    """Adding them up one by one, as sparse kernels do, stalls far short of the true sum."""
+    row = torch.zeros(1, 10**7)
+    row[0, : 2 * 10**6] = 1
+    row[0, 0] = 2**12.1
+    assert dg.cdist(row.to_sparse(), row).item() == 0
+
+
 @main_pairs
 @pytest.mark.parametrize("masked", [False, True])
 def test_near_duplicates_of_large_norm_keep_their_digits(layouts, real_device, masked):

@@ -1,6 +1,7 @@
 """What cdist allocates and which method it picks, by counting."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from torch.testing import assert_close
 
 import pyro_devguide as dg
 from pyro_devguide.ops import blocks, kernels, products
-from pyro_devguide.ops.layouts import Side
 from tests.support.matrices import in_layout, random_rows, reference, reference_with_gradients
 
 
@@ -72,14 +72,18 @@ def test_work_is_a_bounded_block(layouts, all_near, monkeypatch):
     assert peak < grad.nbytes + 2 * (a.nbytes + b.nbytes) + 160 * blocks.CPU_BLOCK
 
 
-@pytest.mark.parametrize(("density", "method"), [(0.002, "_joined_tiles"), (0.2, "_spread_tiles")])
-@pytest.mark.parametrize("native", [False, True])
-def test_method_follows_density(density, method, native, monkeypatch):
-    if native and not products._has_native_join():
-        pytest.skip("torch was built without MKL")
-    monkeypatch.setattr(products, "_has_native_join", lambda: native)
-    x = Side.of(random_rows(100, 2000, density, torch.float32).to_sparse()).canonical(100, 2000)
-    assert products.product_tiles(x, x).__name__ == method
+@pytest.mark.parametrize(("density", "method"), [(0.002, "_joined_tiles"), (0.09, "_spread_tiles")])
+@pytest.mark.parametrize("frequent_columns", [0, 100])
+def test_method_follows_density(density, method, frequent_columns, monkeypatch):
+    """A few frequent columns, as text has, do not sway the choice for all the others."""
+    monkeypatch.setattr(products, "_has_native_join", lambda: False)
+    chosen = mock.Mock(wraps=getattr(products, method))
+    monkeypatch.setattr(products, method, chosen)
+    a = random_rows(200, 2000, density, torch.float32)
+    a[:, :frequent_columns] = random_rows(200, frequent_columns, 0.7)
+    result = dg.cdist(a.to_sparse(), a.to_sparse())
+    assert chosen.call_count == 1
+    assert_close(result[:20], reference(a[:20], a))
 
 
 @pytest.mark.parametrize("layout", ["dense", "csr"])
