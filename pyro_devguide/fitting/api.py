@@ -1,0 +1,165 @@
+"""``fit``: from a model and its data to a checked posterior."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+
+from pyro_devguide.fitting import checkpoint
+from pyro_devguide.fitting.diagnostics import FitWarning, diagnose
+from pyro_devguide.fitting.minibatch import source
+from pyro_devguide.fitting.progress import progress_bar
+from pyro_devguide.fitting.result import FitResult
+from pyro_devguide.fitting.run import Run
+from pyro_devguide.fitting.seeding import Streams
+from pyro_devguide.fitting.trainers import trainer_for
+
+MAX_STEPS = 50_000
+
+Callback = Callable[[Run], object]
+Saved = FitResult | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def fit(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    guide: Any = None,
+    elbo: Any = None,
+    optimizer: PyroOptim | None = None,
+    particles: int | None = None,
+    steps: int | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    plate: str | None = None,
+    row_args: Collection[int | str] | None = None,
+    callbacks: Callback | Sequence[Callback] = (),
+    resume: Saved | None = None,
+    seed: int | None = 0,
+    progress: bool | None = None,
+) -> FitResult:
+    """Fit a posterior by variational inference, and warn if it should not be trusted.
+
+    Args:
+        model: a Pyro model, called as ``model(*args, **kwargs)``. If the first of ``args`` is a
+            ``DataLoader``, each step puts a batch in its place.
+        guide: an autoguide's class (or a ``functools.partial`` of one), or any guide. The default
+            is a Gaussian: full rank up to 500 latent values, then low rank, then diagonal.
+        elbo: an ELBO, or any loss that ``SVI`` takes.
+        optimizer: one from ``pyro.optim``. Its rate is not adapted.
+        particles: draws per step for the default ELBO. By default, as many as are nearly free.
+        steps: take exactly this many steps, counting those before ``resume``.
+        max_steps: stop here if not converged; 50,000 by default.
+        batch_size: give the model this many rows of its arguments at each step.
+        plate: the model's plate over those rows, if it has several that could be.
+        row_args: the positions or keywords of the arguments that have one entry a row. By default,
+            the tensors whose first dimension is longest.
+        callbacks: called as ``callback(run)`` after each block of steps; see ``Run``.
+        resume: a result, its state or its file, from a call with the same other arguments.
+        seed: reproduces the fit and its draws. ``None`` takes one from torch's generator.
+        progress: whether to show a bar. By default, only on a terminal.
+    """
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    _check_types(model, guide, elbo, optimizer)
+    _check_counts(0, steps=steps, max_steps=max_steps)
+    _check_counts(1, particles=particles, batch_size=batch_size)
+    if steps is not None and max_steps is not None:
+        raise ValueError("Give steps, which is exact, or max_steps, which is a cap, but not both.")
+    if particles is not None and elbo is not None:
+        raise ValueError("particles is for the default ELBO. Set num_particles on yours instead.")
+    state = None
+    if resume is not None:
+        state = checkpoint.unpack(resume.state_dict() if isinstance(resume, FitResult) else resume)
+        seed = state["seed"]
+    seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else int(seed)
+    streams = Streams(seed)
+
+    with pyro.settings.context(module_local_params=False), torch.enable_grad():
+        with streams("data"):
+            data = source(model, (args, dict(kwargs or {})), batch_size, plate, row_args, streams)
+        streams = Streams(seed, data.survey.devices)
+        with streams("guide"):
+            trainer = trainer_for(data, guide, elbo, particles)
+        try:
+            if not trainer.parameters:
+                raise ValueError("There is nothing to fit: no continuous latent site or parameter.")
+            if state is None:
+                with streams("start"):
+                    trainer.begin()
+            run = Run(trainer, optimizer, streams)
+            if state is not None:
+                run.load_state_dict(state)
+            limit = next(count for count in (steps, max_steps, MAX_STEPS) if count is not None)
+            with progress_bar(progress, run.step, steps) as show:
+                try:
+                    run.train(limit, steps is None, [show, *callbacks])
+                except KeyboardInterrupt:
+                    run.stop()
+            state = run.state_dict()
+            run.finish()
+            sampler = trainer.publish()
+            diagnosis = diagnose(run, sampler)
+        finally:
+            trainer.close()
+
+    options = {"kwargs": kwargs, "guide": guide, "elbo": elbo, "optimizer": optimizer}
+    options |= {"particles": particles, "batch_size": batch_size, "plate": plate}
+    again = functools.partial(fit, model, *args, row_args=row_args, progress=progress, **options)
+    if diagnosis.problems:
+        warnings.warn(" ".join(diagnosis.problems), FitWarning, stacklevel=2)
+    return FitResult(run, state, sampler, diagnosis, functools.partial(_go_on, again))
+
+
+def load_fit(
+    path: str | os.PathLike[str], model: Callable[..., Any], /, *args: Any, **options: Any
+) -> FitResult:
+    """Open a result that ``FitResult.save`` wrote, given the arguments of its ``fit``."""
+    state = checkpoint.unpack(path)
+    options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
+    return fit(model, *args, **options)
+
+
+def _go_on(
+    again: Callable[..., FitResult],
+    state: Mapping[str, Any],
+    steps: int | None,
+    max_steps: int | None,
+    **options: Any,
+) -> FitResult:
+    _check_counts(0, steps=steps, max_steps=max_steps)
+    if steps is None and max_steps is None:
+        max_steps = MAX_STEPS
+    counts = {"steps": steps, "max_steps": max_steps}
+    totals = {name: state["step"] + count for name, count in counts.items() if count is not None}
+    return again(resume=state, **totals, **options)
+
+
+def _check_types(model: Any, guide: Any, elbo: Any, optimizer: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"fit takes a model first, but got {type(model).__name__}.")
+    if guide is not None and not callable(guide):
+        raise TypeError(
+            f"guide must be a guide or its class, such as dg.AutoNormal, not {guide!r}."
+        )
+    if elbo is not None and (isinstance(elbo, type) or not callable(elbo)):
+        raise TypeError(f"elbo must be an instance, such as dg.Trace_ELBO(), not {elbo!r}.")
+    if optimizer is not None and not isinstance(optimizer, PyroOptim):
+        raise TypeError(
+            f"optimizer must come from pyro.optim, as Adam({{'lr': 0.01}}) does, not {optimizer!r}."
+        )
+
+
+def _check_counts(least: int, **counts: Any) -> None:
+    for name, count in counts.items():
+        is_whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
+        if count is not None and not (is_whole and count >= least):
+            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")

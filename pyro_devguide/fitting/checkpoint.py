@@ -1,0 +1,65 @@
+"""The saved form of a fit: CPU tensors and plain Python under a format name and a version."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT = "pyro_devguide.fit"
+VERSION = 1
+_PARTS = {"seed", "step", "round_start", "losses", "schedule", "trainer", "optimiser", "monitor"}
+
+
+def pack(**parts: Any) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, **copied(parts)}
+
+
+def unpack(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
+    """Check a state, or the file that holds one, and return a copy that training may change."""
+    state, what = source, "The state"
+    if isinstance(source, (str, os.PathLike)):
+        what = f"The file {os.fspath(source)!r}"
+        with open(source, "rb") as file:
+            try:
+                state = torch.load(file, map_location="cpu", weights_only=True)
+            except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+                raise ValueError(f"{what} is damaged, or is not a saved fit.") from error
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise ValueError(f"{what} is not a saved fit.")
+    if state.get("version") != VERSION:
+        raise ValueError(
+            f"{what} has version {state.get('version')}, and this release reads version {VERSION}. "
+            "Upgrade pyro_devguide."
+        )
+    if missing := _PARTS - state.keys():
+        raise ValueError(f"{what} is damaged: it lacks {sorted(missing)}.")
+    return copied(state)
+
+
+def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write a file whole or not at all."""
+    draft = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        with draft.open("wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, Mapping):
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(copied, value))
+    return value

@@ -1,0 +1,111 @@
+"""The tensors that a fit trains, and their learning rates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro.optim import Adam, PyroOptim
+from pyro.params.param_store import normalize_param_name
+from torch import Tensor
+
+_NETWORK_RATE = 0.03  # of a weight matrix's own spread
+_RATE = 0.1
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """Copy tensors into one vector, on the first one's device and in at least float32."""
+    dtype = functools.reduce(torch.promote_types, {t.dtype for t in tensors}, torch.float32)
+    return torch.cat([t.detach().reshape(-1).to(tensors[0].device, dtype) for t in tensors])
+
+
+@torch.no_grad()
+def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
+    """Undo ``flatten``, in place."""
+    for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+
+
+def stored(names: Iterable[str]) -> dict[str, Tensor]:
+    """The unconstrained tensors behind some names in the param store, less any that are frozen."""
+    tensors = dict(pyro.get_param_store().named_parameters())
+    return {
+        name: tensors[name] for name in names if name in tensors and tensors[name].requires_grad
+    }
+
+
+def network_rates(parameters: Mapping[str, Tensor]) -> dict[str, float]:
+    """Rates for the parameters of neural networks, which a large step would wreck.
+
+    A layer is known by a randomly initialised ``weight`` matrix, whose spread sets its rate.
+    """
+    layers = {}
+    for name, tensor in parameters.items():
+        layer, _, field = normalize_param_name(name).rpartition(".")
+        if layer and field.startswith("weight") and tensor.dim() > 1:
+            spread = float(tensor.detach().float().square().mean().sqrt())
+            layers[layer] = _NETWORK_RATE * min(max(spread, 0.03), 1.0)
+    owners = {name: normalize_param_name(name).rpartition(".")[0] for name in parameters}
+    return {name: layers[layer] for name, layer in owners.items() if layer in layers}
+
+
+class Optimiser:
+    """Adam with a rate for each tensor, or the user's optimiser, whose rates are left alone."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], given: PyroOptim | None) -> None:
+        self.parameters, self.adaptive = parameters, given is None
+        self.networks = network_rates(parameters)
+        self.rates = {name: self.networks.get(name, _RATE) for name in parameters}
+        self.boosts = dict.fromkeys(parameters, 1.0)
+        self._first_rates = {normalize_param_name(name): rate for name, rate in self.rates.items()}
+        self.optim = given or Adam(functools.partial(_first_options, self._first_rates))
+
+    def adapt(self, factor: float, speeds: Mapping[str, float]) -> None:
+        """Scale the rates by ``factor``, and speed up tensors that still have far to go.
+
+        ``speeds`` holds each tensor's largest recent movement per step. Adam moves by about its
+        rate at most, so a tensor that keeps near that limit is held back by it.
+        """
+        for name, options in self._options().items():
+            if name in speeds and name not in self.networks:
+                change = 4.0 if speeds[name] > 0.4 * options["lr"] else 0.5
+                self.boosts[name] = max(1.0, self.boosts[name] * change)
+            options["lr"] = factor * self.rates[name] * self.boosts[name]
+
+    @property
+    def boosted(self) -> bool:
+        return max(self.boosts.values(), default=1.0) > 1
+
+    def forget(self) -> None:
+        """Drop Adam's memory of gradients, which would stall it long after they have shrunk."""
+        for name in self._options():
+            tensor = self.parameters[name]
+            for moment in self.optim.optim_objs[tensor].state[tensor].values():
+                moment.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        waiting = self.optim._state_waiting_to_be_consumed  # Loaded, but no step taken since.
+        states = {**waiting, **self.optim.get_state()}
+        mine = {name: state for name, state in states.items() if name in self.parameters}
+        return {"states": mine, "rates": self.rates, "boosts": self.boosts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for tensor in self.parameters.values():
+            self.optim.optim_objs.pop(tensor, None)
+        self.optim.set_state(state["states"])
+        self.rates, self.boosts = dict(state["rates"]), dict(state["boosts"])
+
+    def _options(self) -> dict[str, dict[str, Any]]:
+        optimisers = self.optim.optim_objs if self.adaptive else {}
+        return {
+            name: optimisers[tensor].param_groups[0]
+            for name, tensor in self.parameters.items()
+            if tensor in optimisers
+        }
+
+
+def _first_options(rates: Mapping[str, float], name: str) -> dict[str, float]:
+    return {"lr": rates.get(name, _RATE)}
