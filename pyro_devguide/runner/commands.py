@@ -1,0 +1,65 @@
+"""What ``run`` and ``check`` do with one config."""
+
+import pandas as pd
+import pyro
+import torch
+
+from pyro_devguide.runner import folder
+from pyro_devguide.runner.experiment import load_experiment
+from pyro_devguide.runner.messages import note
+from pyro_devguide.runner.report import shown
+from pyro_devguide.runner.results import write_results
+from pyro_devguide.runner.schema import Config
+from pyro_devguide.runner.training import starting_point, train
+
+MAX_PRINTED_ROWS = 60
+
+
+def run(config: Config, resume: bool = False, overwrite: bool = False) -> None:
+    """Load, train and write."""
+    with pyro.get_param_store().scope():
+        experiment = load_experiment(config)
+        with folder.locked(config.folder):
+            checkpoint = starting_point(experiment, resume, overwrite)
+            if resume:
+                print(f"resuming from step {checkpoint['step'] if checkpoint else 0}", flush=True)
+            result, seconds = train(experiment, checkpoint)
+            summary = write_results(experiment, result, seconds)
+    print_table(summary.reset_index())
+    state = "converged" if result.converged else "not converged"
+    print(
+        f"\n{result.steps:,} steps in {seconds:.1f} s, {state}; Pareto k {shown(result.pareto_k)}"
+    )
+    print(f"Report: {config.folder / folder.REPORT}", flush=True)
+    for problem in result.problems:
+        note(problem)
+
+
+def check(config: Config) -> None:
+    """Load, and show what the model receives and what it samples."""
+    with pyro.get_param_store().scope():
+        experiment = load_experiment(config)
+    arguments = [
+        (name, "argument", tuple(value.shape), value.device, value.dtype)
+        for name, value in experiment.arguments.items()
+        if isinstance(value, torch.Tensor)
+    ]
+    sites = [(s.name, s.kind, s.shape, s.device, s.dtype) for s in experiment.survey.sites.values()]
+    rows = [[str(cell).removeprefix("torch.") for cell in row] for row in arguments + sites]
+    print_table(pd.DataFrame(rows, columns=["name", "kind", "shape", "device", "dtype"]), len(rows))
+    latent, observed = map(experiment.survey.size, ("latent", "observed"))
+    print(f"\nThe config is valid: {latent:,} latent and {observed:,} observed values.")
+
+
+def print_table(table: pd.DataFrame, limit: int = MAX_PRINTED_ROWS) -> None:
+    """Print aligned columns, numbers to the right. Control characters are spelled out."""
+    columns = []
+    for name, values in table.head(limit).items():
+        cells = [str(name), *map(shown, values.tolist())]
+        cells = [cell if cell.isprintable() else repr(cell)[1:-1] for cell in cells]
+        pad = str.rjust if values.dtype.kind in "iuf" else str.ljust
+        width = max(map(len, cells))
+        columns.append([pad(cell, width) for cell in cells])
+    print("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
+    if len(table) > limit:
+        print(f"... and {len(table) - limit:,} more rows")

@@ -1,0 +1,1 @@
+"""From files, inline values and functions to the arguments of a model."""

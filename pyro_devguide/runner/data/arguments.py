@@ -1,0 +1,146 @@
+"""Binding columns to the arguments of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyro_devguide.runner import usercode
+from pyro_devguide.runner.data import cells
+from pyro_devguide.runner.data.columns import Column, Request, find, fold
+from pyro_devguide.runner.data.files import from_frame, from_values, read_file
+from pyro_devguide.runner.data.tensors import Argument, complete_rows
+from pyro_devguide.runner.messages import RunError, quoted, suggestion
+from pyro_devguide.runner.schema import ColumnSpec, DataSpec
+from pyro_devguide.runner.usercode import Parameters
+
+_INLINE = "data.values"
+
+
+@dataclass
+class Data:
+    """A model's arguments on the CPU, and what the results should say about them."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    # Integer or boolean forms of arguments that are passed as floats unless the model objects.
+    exact: dict[str, torch.Tensor] = field(default_factory=dict)
+    # For each argument that has them, its categories or the names of its columns.
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    row_labels: list[str] | None = None
+    dropped_rows: int = 0
+
+
+def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Data:
+    """Read every source, and make each of the model's arguments that the data can supply."""
+    data = Data()
+    counts = {column.count for column in spec.columns.values() if column.count}
+    for name in [*spec.columns, *counts]:
+        parameters.require(name, "data.columns")
+    wanted = {name: ColumnSpec() for name in parameters.named if name not in counts} | spec.columns
+    columns = _read_sources(spec, _request(spec, wanted))
+
+    used = {fold(source) for name in wanted for source in _sources(name, wanted[name])}
+    for column in columns:
+        if fold(column.name) not in used and column.name != spec.row_labels:
+            if column.source == _INLINE:
+                parameters.require(column.name, _INLINE)
+            if parameters.takes_any:
+                wanted[column.name] = ColumnSpec()
+
+    arrays: list[Argument] = []
+    for name, column_spec in wanted.items():
+        parameter = parameters.named.get(name)
+        optional = parameter and parameter.default is not parameter.empty
+        if optional and name not in spec.columns and find(columns, name) is None:
+            continue
+        found = [_column(columns, source, name) for source in _sources(name, column_spec)]
+        if found[0].cells.ndim == 0 and not isinstance(column_spec.source, list):
+            data.arguments[name] = _single(found[0], name, parameters)
+        else:
+            arrays.append(Argument(name, column_spec, found, spec))
+
+    kept = _fill(data, arrays, spec.missing, dtype)
+    if spec.row_labels:
+        labels = _column(columns, spec.row_labels, None).cells
+        labels = labels[kept] if kept is not None and len(labels) == len(kept) else labels
+        data.row_labels = [cells.label(label) for label in np.ravel(labels)]
+    return data
+
+
+def _sources(name: str, spec: ColumnSpec) -> list[str]:
+    return spec.source if isinstance(spec.source, list) else [spec.source or name]
+
+
+def _request(spec: DataSpec, wanted: Mapping[str, ColumnSpec]) -> Request:
+    labels = {fold(spec.row_labels)} if spec.row_labels else set()
+    names = set(labels)
+    for name, column in wanted.items():
+        sources = {fold(source) for source in _sources(name, column)}
+        names |= sources
+        labels |= sources if column.type == "category" else set()
+    return Request(spec, frozenset(names), frozenset(labels))
+
+
+def _read_sources(spec: DataSpec, request: Request) -> list[Column]:
+    columns = [column for path in spec.file for column in read_file(path, request)]
+    if spec.function:
+        function, _ = usercode.load(spec.function.name, "data.function")
+        options = Parameters(function).checked(spec.function.options, "data.function")
+        with usercode.blamed_on("data.function"):
+            table = function(**options)
+        if isinstance(table, pd.DataFrame):
+            columns += from_frame(table, "data.function")
+        elif isinstance(table, Mapping):
+            columns += [from_values(str(name), table[name], "data.function") for name in table]
+        else:
+            kind = type(table).__name__
+            raise RunError(f"data.function returned a {kind}, not a dict or a DataFrame.")
+    return columns + [from_values(name, value, _INLINE) for name, value in spec.values.items()]
+
+
+def _column(columns: list[Column], name: str, argument: str | None) -> Column:
+    if column := find(columns, name):
+        return column
+    if not columns:
+        raise RunError(f"the model needs {quoted(name)}, but the config gives no data.")
+    sources = " and ".join(dict.fromkeys(column.source for column in columns))
+    purpose = f"the model's argument {quoted(argument)}" if argument else "data.row_labels"
+    hint = suggestion(name, (column.name for column in columns))
+    remedy = f" To use another, write data.columns: {{{argument}: NAME}}." * (name == argument)
+    raise RunError(f"{sources}: no column {quoted(name)} for {purpose}. {hint}{remedy}")
+
+
+def _single(column: Column, name: str, parameters: Parameters) -> Any:
+    """A lone value reaches the model as it is, so that it can size a plate."""
+    if isinstance(column.cells, torch.Tensor):
+        return column.cells
+    value = column.cells.item()
+    if isinstance(value, str) and column.source != _INLINE and parameters.kind(name) is not str:
+        number = cells.parse_number(value, ".") if "," not in value else None
+        value = value if number is None else int(value) if value.isdecimal() else number
+    if isinstance(value, float) and np.isnan(value):
+        raise RunError(f"{column.source}: the value of {quoted(column.name)} is missing.")
+    return parameters.value(name, value, column.source)
+
+
+def _fill(
+    data: Data, arguments: list[Argument], missing: str, dtype: torch.dtype
+) -> np.ndarray | None:
+    """Add the arguments that are tensors. Returns which rows were kept, if any were dropped."""
+    kept = complete_rows(arguments, missing)
+    for argument in arguments:
+        argument.check(dtype, missing)
+        if kept is not None:
+            argument.keep_rows(kept)
+            data.dropped_rows = int((~kept).sum())
+        data.arguments[argument.name] = argument.tensor(dtype)
+        if (exact := argument.exact(dtype)) is not None:
+            data.exact[argument.name] = exact
+        if argument.labels is not None:
+            data.labels[argument.name] = argument.labels
+            if argument.how.count:
+                data.arguments[argument.how.count] = len(argument.labels)
+    return kept

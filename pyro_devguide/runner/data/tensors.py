@@ -1,0 +1,174 @@
+"""From columns to tensors: missing values, matrices and dtypes. No value changes in silence."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pyro_devguide.runner.data import cells
+from pyro_devguide.runner.data.columns import Column
+from pyro_devguide.runner.messages import RunError, listed, note, quoted
+from pyro_devguide.runner.schema import ColumnSpec, DataSpec
+
+_DTYPES = {"int": torch.int64, "category": torch.int64, "bool": torch.bool}
+
+
+class Argument:
+    """An argument of the model on its way from columns to a tensor."""
+
+    def __init__(self, name: str, how: ColumnSpec, columns: list[Column], spec: DataSpec) -> None:
+        self.name, self.how = name, how
+        # The categories, or the names of a matrix's columns.
+        self.labels: list[str] | None = None
+        self.parts: list[_Part] = []
+        for column in columns:
+            if how.type == "category":
+                values, self.labels = cells.categories(column, how.levels)
+            elif isinstance(column.cells, torch.Tensor):
+                values = column.cells
+            else:
+                values = cells.numbers(column, spec.decimal)
+            self.parts.append(_Part(column, values))
+        if isinstance(how.source, list):
+            self._check_matrix()
+            self.labels = how.source if all(p.values.ndim == 1 for p in self.parts) else None
+
+    def _check_matrix(self) -> None:
+        shapes = [tuple(part.values.shape) for part in self.parts]
+        fit = all(len(shape) in (1, 2) and shape[0] == shapes[0][0] for shape in shapes)
+        if not fit or any(_is_sparse(part.values) for part in self.parts):
+            raise RunError(
+                f"data.columns.{self.name}: only dense columns of one length make a matrix, "
+                f"and these have the shapes {', '.join(map(str, shapes))}."
+            )
+
+    def check(self, dtype: torch.dtype, missing: str) -> None:
+        """Refuse a value that the tensor could not hold."""
+        kind = self.how.type or "float"
+        tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
+        if kind == "int":
+            tests["is not a whole number"] = lambda x: abs(x - np.trunc(x)) > 0
+        if kind == "bool":
+            tests["is not true, false, 0 or 1"] = lambda x: (x != 0) & (x != 1) & ~np.isnan(x)
+        if kind != "float" and missing == "keep":
+            tests[f"is missing, and `type: {kind}` has no NaN to keep"] = np.isnan
+        limit = np.float64(torch.finfo(dtype).max if kind == "float" else 2**63)
+        for part in self.parts:
+            if part.largest() > limit:
+                row = cells.first_row(part.rows_where(lambda x: abs(x) > limit))
+                holder = _DTYPES.get(kind, dtype)
+                raise part.column.fault(row, f"the value is infinite, or too large for {holder}.")
+            for problem, test in tests.items():
+                if (rows := part.rows_where(test)).any():
+                    raise part.column.fault(cells.first_row(rows), f"the value {problem}.")
+
+    def keep_rows(self, kept: np.ndarray) -> None:
+        """Drop rows, if this argument has one entry for each."""
+        if len(self.parts[0].values) != len(kept):
+            return
+        self.parts = [part.take(kept) for part in self.parts]
+        if self.how.type == "category" and self.labels and self.how.levels is None:
+            # A category may have gone with its rows.
+            column, codes = self.parts[0].column, self.parts[0].values.astype(np.int64, copy=False)
+            present = np.bincount(codes.ravel(), minlength=len(self.labels)) > 0
+            self.labels = [self.labels[code] for code in np.flatnonzero(present)]
+            self.parts = [_Part(column, (present.cumsum() - 1)[codes])]
+
+    def tensor(self, dtype: torch.dtype) -> torch.Tensor:
+        """The argument in its declared type, or else in ``dtype``."""
+        first = self.parts[0].values
+        if self.how.type is None and isinstance(first, torch.Tensor) and len(self.parts) == 1:
+            dtype = dtype if first.is_floating_point() else first.dtype
+        return self._as(_DTYPES.get(self.how.type or "", dtype))
+
+    def exact(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The argument as integers or booleans, if it could be either and has no declared type."""
+        if self.how.type or not all(part.is_whole() for part in self.parts):
+            return None
+        if max(part.largest() for part in self.parts) > 2 / torch.finfo(dtype).eps:
+            note(
+                f"{quoted(self.name)} holds whole numbers that {dtype} may round. "
+                "Set `dtype: float64`, or give it `type: int` in data.columns."
+            )
+        flags = all(cells.holds_flags(part.column) for part in self.parts)
+        return self._as(torch.bool if flags else torch.int64)
+
+    def _as(self, dtype: torch.dtype) -> torch.Tensor:
+        tensors = [part.tensor().to(dtype) for part in self.parts]
+        return torch.column_stack(tensors) if isinstance(self.how.source, list) else tensors[0]
+
+
+def complete_rows(arguments: Sequence[Argument], missing: str) -> np.ndarray | None:
+    """Apply ``data.missing``. Returns which rows to keep, or None for all of them."""
+    parts = [part for argument in arguments for part in argument.parts]
+    gaps = [(part.column, rows) for part in parts if (rows := part.rows_where(np.isnan)).any()]
+    if not gaps or missing == "keep":
+        return None
+    column, rows = min(gaps, key=lambda gap: cells.first_row(gap[1]))
+    if missing == "error":
+        raise column.fault(
+            cells.first_row(rows),
+            f"a value is missing ({rows.sum():,} in this column). Fill it in, or set data.missing "
+            "to `drop` to leave out such rows, or to `keep` to pass NaN to the model.",
+        )
+    names = listed(column.name for column, _ in gaps)
+    if len({len(rows) for _, rows in gaps}) > 1:
+        raise RunError(f"cannot drop rows: {names} have missing values but differ in length.")
+    kept = ~np.any([rows for _, rows in gaps], axis=0)
+    if not kept.any():
+        raise RunError(f"{column.source}: every row has a missing value in one of {names}.")
+    note(f"dropped {(~kept).sum():,} of {len(kept):,} rows for missing values in {names}.")
+    return kept
+
+
+def _is_sparse(values: Any) -> bool:
+    return isinstance(values, torch.Tensor) and values.layout != torch.strided
+
+
+class _Part(NamedTuple):
+    """A column, and its numbers as an array or a tensor."""
+
+    column: Column
+    values: Any
+
+    def entries(self) -> np.ndarray:
+        """The numbers that are stored, which for a sparse tensor is not all of them."""
+        values = self.values
+        values = values.to_sparse_coo().coalesce().values() if _is_sparse(values) else values
+        return values.double().numpy() if isinstance(values, torch.Tensor) else values
+
+    def rows_where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Which rows hold an entry that passes an elementwise test."""
+        flags = test(self.entries())
+        flags = flags.any(axis=tuple(range(1, flags.ndim))) if flags.ndim > 1 else flags
+        if not _is_sparse(self.values):
+            return flags
+        rows = self.values.to_sparse_coo().coalesce().indices()[0].numpy()
+        return np.bincount(rows[flags], minlength=len(self.values)) > 0
+
+    def largest(self) -> float:
+        """The largest magnitude, NaN aside."""
+        ends = (end.reduce(self.entries(), axis=None, initial=0) for end in (np.fmin, np.fmax))
+        return max(abs(float(end)) for end in ends)
+
+    def is_whole(self) -> bool:
+        """Whether it holds only whole numbers. A tensor does not count: its dtype was chosen."""
+        if isinstance(self.values, torch.Tensor):
+            return False
+        # The first rows usually settle it.
+        stages = (self.values[:100], self.values) if self.values.dtype.kind == "f" else ()
+        return all(np.array_equal(values, np.trunc(values)) for values in stages)
+
+    def take(self, kept: np.ndarray) -> "_Part":
+        if not _is_sparse(self.values):
+            return _Part(self.column, self.values[kept])
+        rows = torch.from_numpy(np.flatnonzero(kept))
+        return _Part(self.column, self.values.to_sparse_coo().index_select(0, rows).coalesce())
+
+    def tensor(self) -> torch.Tensor:
+        if isinstance(self.values, torch.Tensor):
+            return self.values
+        # Writable, in native byte order, and of a dtype that torch has.
+        wide = np.float64 if self.values.dtype.kind == "f" else np.int64
+        return torch.from_numpy(np.require(self.values, wide, ["C", "W"]))

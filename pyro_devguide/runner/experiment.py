@@ -1,0 +1,180 @@
+"""Loading: from a config to everything that a fit needs, checked against the model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+
+from pyro_devguide.runner import components, usercode
+from pyro_devguide.runner.data.arguments import Data, load_data
+from pyro_devguide.runner.hashes import data_hash, file_hashes
+from pyro_devguide.runner.integers import integer_candidates
+from pyro_devguide.runner.messages import RunError, listed, note, quoted, suggestion
+from pyro_devguide.runner.schema import Config
+from pyro_devguide.runner.survey import Survey, survey_model
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A config with its code imported and its data on the device."""
+
+    config: Config
+    device: torch.device
+    model: Callable[..., Any]
+    arguments: dict[str, Any]
+    # The arguments that hold one entry for each row of `data.plate`.
+    row_arguments: list[str]
+    guide: Any
+    elbo: Any
+    optimizer: Any
+    survey: Survey
+    # Labels by dimension, and names for the event dimensions of labelled sites.
+    coords: dict[str, list[str]]
+    dims: dict[str, list[str]]
+    # Hashes of what was read, and how many rows were left out.
+    inputs: dict[str, Any]
+
+
+def load_experiment(config: Config) -> Experiment:
+    """Import, read and trace. Whatever is wrong with the input shows here, before training."""
+    dtype = getattr(torch, config.dtype)
+    device = components.choose_device(config.device, dtype)
+    usercode.forget_files()
+    pyro.set_rng_seed(config.seed)
+    with _default_dtype(torch.promote_types(dtype, torch.float32)):
+        model, model_file = components.build_model(config.model, device, dtype)
+        guide = config.guide and components.build_guide(config.guide, model)
+        elbo = config.elbo and components.build_elbo(config.elbo)
+        optimizer = config.optimizer and components.build_optimizer(config.optimizer)
+        parameters = usercode.Parameters(model)
+        data = load_data(config.data, parameters, dtype)
+    inputs = {
+        "data_sha256": data_hash(data.arguments),
+        "dropped_rows": data.dropped_rows,
+        "data_files": file_hashes(config.data.file),
+        "model_files": file_hashes([model_file] if model_file else []),
+    }
+    with usercode.blamed_on("the model"):
+        arguments, survey = _settle_arguments(model, data, device)
+    unfilled = [n for n, p in parameters.named.items() if p.default is None and n not in arguments]
+    _check_observed(survey, unfilled, has_data=bool(config.data.file or arguments))
+    rows = _row_arguments(config, survey, arguments)
+    coords, dims = _labels(config, survey, data)
+    return Experiment(
+        config, device, model, arguments, rows, guide, elbo, optimizer, survey, coords, dims, inputs
+    )
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """For the networks and constants that a model's file creates as it is imported."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def _settle_arguments(
+    model: Callable[..., Any], data: Data, device: torch.device
+) -> tuple[dict[str, Any], Survey]:
+    """Move the data, with whole numbers as floats unless the model needs them as integers."""
+    floats = {
+        name: value.to(device) if isinstance(value, torch.Tensor) else value
+        for name, value in data.arguments.items()
+    }
+    try:
+        return floats, survey_model(model, floats)
+    except Exception as error:
+        if not data.exact:
+            raise
+        faults = [error]
+    for names in integer_candidates(lambda: survey_model(model, floats), floats, data.exact):
+        arguments = floats | {name: data.exact[name].to(device) for name in names}
+        try:
+            return arguments, survey_model(model, arguments)
+        except Exception as error:
+            faults.append(error)
+    # The first candidate has only what the model was seen to need, so its fault is the real one.
+    raise faults[1]
+
+
+def _check_observed(survey: Survey, unfilled: list[str], has_data: bool) -> None:
+    """``y=None`` with no column ``y`` would otherwise fit the prior without a word."""
+    if not any(site.kind in ("latent", "parameter") for site in survey.sites.values()):
+        raise RunError("the model has no latent sites and no parameters: there is nothing to fit.")
+    if unfilled and has_data:
+        problem = f"the data has no column for the model's argument {listed(unfilled)}"
+        if not any(site.kind in ("observed", "factor") for site in survey.sites.values()):
+            raise RunError(f"{problem}, so nothing is observed. Name one under data.columns.")
+        note(f"{problem}, which stays None.")
+
+
+def _row_arguments(config: Config, survey: Survey, arguments: dict[str, Any]) -> list[str]:
+    if (plate := config.data.plate) is None:
+        return []
+    if plate not in survey.plates:
+        hint = suggestion(plate, survey.plates)
+        raise RunError(f"data.plate: the model has no plate {quoted(plate)}. {hint}")
+    size = survey.plates[plate]
+    tensors = {name: v for name, v in arguments.items() if isinstance(v, torch.Tensor) and v.ndim}
+    rows = [name for name, tensor in tensors.items() if len(tensor) == size]
+    if not rows:
+        lengths = ", ".join(f"{name} has {len(tensor):,}" for name, tensor in tensors.items())
+        raise RunError(
+            f"data.plate: the plate {quoted(plate)} has size {size:,}, but no argument has that "
+            f"many rows ({lengths or 'none is an array'})."
+        )
+    return rows
+
+
+def _labels(
+    config: Config, survey: Survey, data: Data
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Attach categories, column names and row labels to the dimensions that they describe."""
+    coords: dict[str, list[str]] = {}
+    dims: dict[str, list[str]] = {}
+
+    def attach(labels: list[str], target: str, key: str) -> None:
+        if target in survey.plates:
+            names, sizes = [target], [survey.plates[target]]
+        elif site := survey.sites.get(target):
+            sizes = list(site.shape[len(site.shape) - site.event_dim :])
+            names = dims.setdefault(target, [f"{target}_dim_{i}" for i in range(len(sizes))])
+        else:
+            hint = suggestion(target, [*survey.plates, *survey.sites])
+            raise RunError(f"{key}: the model has no plate or site {quoted(target)}. {hint}")
+        fitting = [name for name, size in zip(names, sizes, strict=True) if size == len(labels)]
+        if not fitting:
+            raise RunError(
+                f"{key}: {len(labels):,} labels do not fit {quoted(target)}, of shape {sizes}. "
+                "For a site inside a plate, name the plate."
+            )
+        coords.update(dict.fromkeys(fitting, labels))
+
+    if data.row_labels and config.data.plate:
+        attach(data.row_labels, config.data.plate, "data.row_labels")
+    for name, labels in data.labels.items():
+        spec, key = config.data.columns[name], f"data.columns.{name}.labels"
+        targets = spec.labels
+        if targets is None and spec.type == "category":
+            targets = _evident_plates(name, config, survey, data)
+            if not targets:
+                note(f"no plate is clearly that of {quoted(name)}. To label results, set {key}.")
+        for target in targets or ():
+            attach(labels, target, key)
+    return coords, dims
+
+
+def _evident_plates(name: str, config: Config, survey: Survey, data: Data) -> list[str]:
+    """The plate named after a category, or else the only one that has its size to itself."""
+    count = len(data.labels[name])
+    sized = [p for p, size in survey.plates.items() if size == count and p != config.data.plate]
+    source = config.data.columns[name].source or name
+    named = [plate for plate in sized if plate in (name, f"{name}s", source, f"{source}s")]
+    rivals = sum(len(labels) == count for labels in data.labels.values())
+    return named or (sized if len(sized) == rivals == 1 else [])

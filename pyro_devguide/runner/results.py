@@ -1,0 +1,66 @@
+"""Writing: from a finished fit to the files of a run folder."""
+
+import json
+import math
+from typing import Any
+
+import pandas as pd
+
+from pyro_devguide.fitting import FitResult
+from pyro_devguide.runner import folder, record
+from pyro_devguide.runner.experiment import Experiment
+from pyro_devguide.runner.messages import note
+from pyro_devguide.runner.report import run_report
+from pyro_devguide.runner.usercode import blamed_on
+
+# Predictive draws of a long table would dwarf the posterior that they come with.
+MAX_PREDICTIVE_VALUES = 10_000_000
+
+
+def write_results(experiment: Experiment, result: FitResult, seconds: float) -> pd.DataFrame:
+    """Write every result beside the checkpoint, and return the summary."""
+    path, draws = experiment.config.folder, experiment.config.draws
+    labels: dict[str, Any] = {"coords": experiment.coords, "dims": experiment.dims}
+    predictive = draws * experiment.survey.size("observed") <= MAX_PREDICTIVE_VALUES
+    if not predictive:
+        note(f"predictive draws are left out: they would pass {MAX_PREDICTIVE_VALUES:,} values.")
+    with blamed_on("drawing from the posterior"):
+        summary = result.summary(draws, **labels)
+        tree = result.to_datatree(draws, predictive=predictive, **labels)
+    losses = pd.DataFrame({"step": range(1, len(result.losses) + 1), "loss": result.losses.numpy()})
+    diagnostics = {
+        "format": folder.FORMAT,
+        "guide": getattr(result.guide, "__name__", type(result.guide).__name__),
+        "steps": result.steps,
+        "seconds": round(seconds, 3),
+        "elbo": _finite(result.elbo),
+        "pareto_k": _finite(result.pareto_k),
+        "converged": bool(result.converged),
+        "reliable": bool(result.reliable),
+        "problems": list(result.problems),
+    }
+    folder.write(path / folder.SUMMARY, csv_text(summary.reset_index()))
+    folder.write(path / folder.LOSSES, csv_text(losses))
+    posterior = folder.in_memory(lambda file: tree.to_netcdf(file, engine="h5netcdf"))
+    folder.write(path / folder.POSTERIOR, posterior)
+    title, resolved = path.name, record.resolved_text(experiment)
+    report = run_report(title, diagnostics, result.plot_loss, tree["posterior"], summary, resolved)
+    folder.write(path / folder.REPORT, report)
+    folder.write(path / folder.DIAGNOSTICS, json.dumps(diagnostics, indent=2) + "\n")
+    return summary
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    """A table as CSV, in which no text would be taken for a formula by a spreadsheet."""
+
+    def inert(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"]).map(inert)
+    return table.assign(**text).to_csv(index=False, lineterminator="\n")

@@ -1,0 +1,130 @@
+"""Training: ``fit``, with checkpoints that a later run can continue from."""
+
+import signal
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pyro
+
+from pyro_devguide.fitting import FitResult, FitWarning, fit
+from pyro_devguide.runner import folder, record
+from pyro_devguide.runner.experiment import Experiment
+from pyro_devguide.runner.messages import RunError, note
+from pyro_devguide.runner.signals import Stopped, on_stop_signal
+from pyro_devguide.runner.usercode import blamed_on
+
+CHECKPOINT_SECONDS = 10.0
+
+
+def starting_point(experiment: Experiment, resume: bool, overwrite: bool) -> dict[str, Any] | None:
+    """The checkpoint to continue, or None to start afresh. Refuses to lose earlier results."""
+    path = experiment.config.folder
+    found = folder.existing(path)
+    if overwrite or not found:
+        return None
+    if not resume or folder.CHECKPOINT not in found:
+        proceed = "--resume to continue that run, " * (folder.CHECKPOINT in found)
+        raise RunError(
+            f"{path} already holds {', '.join(found)}. "
+            f"Pass {proceed}--overwrite to replace it, or output=FOLDER to keep it."
+        )
+    checkpoint = folder.load_checkpoint(path)
+    changed = record.changes(checkpoint["identity"], record.identity(experiment))
+    if changed == [record.MODEL_CODE] and folder.diagnostics(path) is None:
+        # The edit may be the very fix that lets an interrupted run go on.
+        note("the model's file has changed since the checkpoint. Continuing with the new code.")
+    elif changed:
+        raise RunError(
+            f"cannot resume {path}: {' and '.join(changed)} changed since its checkpoint. "
+            "Undo the change, start again with --overwrite, or set output=FOLDER to keep both."
+        )
+    return checkpoint
+
+
+def train(experiment: Experiment, checkpoint: dict[str, Any] | None) -> tuple[FitResult, float]:
+    """Fit to the end. Returns the result, and the seconds that all the run's sittings took."""
+    config = experiment.config
+    steps, max_steps = config.fit.steps, config.fit.max_steps
+    saver = _Saver(experiment, checkpoint)
+    with on_stop_signal(saver.stop_at_next_block), warnings.catch_warnings(), blamed_on("the fit"):
+        warnings.simplefilter("ignore", FitWarning)  # They are reported with the results.
+        pyro.clear_param_store()
+        result = fit(
+            experiment.model,
+            kwargs=experiment.arguments,
+            guide=experiment.guide,
+            elbo=experiment.elbo,
+            optimizer=experiment.optimizer,
+            steps=steps and min(steps, max_steps or steps),
+            max_steps=None if steps else max_steps,
+            particles=config.fit.particles,
+            seed=config.seed,
+            callbacks=[saver],
+            resume=checkpoint and checkpoint["fit"],
+            **_minibatches(experiment),
+        )
+        saver.save(result.steps, result.state_dict())
+        saver.stop_if_asked()
+    return result, saver.seconds
+
+
+def _minibatches(experiment: Experiment) -> dict[str, Any]:
+    size, plate = experiment.config.fit.batch_size, experiment.config.data.plate
+    if size is None or plate is None or size >= experiment.survey.plates[plate]:
+        return {}
+    return {"batch_size": size, "plate": plate, "row_args": experiment.row_arguments}
+
+
+class _Saver:
+    """``fit``'s callback. Between blocks of steps, the state is complete and can be stored."""
+
+    def __init__(self, experiment: Experiment, checkpoint: dict[str, Any] | None) -> None:
+        self.experiment = experiment
+        self.folder: Path = experiment.config.folder
+        self.started = time.monotonic() - (checkpoint["seconds"] if checkpoint else 0.0)
+        self.saved_step = 0
+        self.saved_at: float | None = None
+        self.signal: int | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def __call__(self, run: Any) -> None:
+        asked = self.signal is not None
+        if asked or self._due(run.step):
+            self.save(run.step, run.state_dict())
+        if asked:
+            self.stop_if_asked()
+
+    def _due(self, step: int) -> bool:
+        if self.saved_at is None:
+            return True
+        if every := self.experiment.config.fit.checkpoint_every:
+            return step // every > self.saved_step // every
+        return time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
+
+    def save(self, step: int, state: dict[str, Any]) -> None:
+        identity = record.identity(self.experiment)
+        checkpoint = {"identity": identity, "step": step, "seconds": self.seconds, "fit": state}
+        if self.saved_at is None:
+            # Earlier results go only once there is a checkpoint to take their place.
+            folder.save_checkpoint(self.folder, checkpoint, outdating=folder.RESULTS)
+            folder.write(self.folder / folder.RESOLVED, record.resolved_text(self.experiment))
+        else:
+            folder.save_checkpoint(self.folder, checkpoint)
+        self.saved_step, self.saved_at = step, time.monotonic()
+
+    def stop_at_next_block(self, number: int) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise Stopped(
+                number, "stopped without waiting. The last checkpoint, if any, is intact."
+            )
+        self.signal = self.signal or number
+
+    def stop_if_asked(self) -> None:
+        if self.signal is not None:
+            message = f"stopped at step {self.saved_step} and saved. Continue with --resume."
+            raise Stopped(self.signal, message)

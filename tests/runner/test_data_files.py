@@ -1,0 +1,304 @@
+"""Every reader gives the right values, or an error that points at the cell."""
+
+import csv
+import gzip
+import io
+import json
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pyro_devguide.runner.data.arguments import load_data
+from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.schema import DataSpec
+from pyro_devguide.runner.usercode import Parameters
+
+CLEAN = "x,body_mass,city\n1.5,1200.25,Zürich\n-2,3400.5,Genève\n0.125,17,Zürich\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+FRAME = pd.read_csv(io.StringIO(CLEAN))
+CITY = {"city": {"type": "category"}}
+
+
+def read(path, content=None, model=lambda x, body_mass, city: None, **spec):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    parameters = Parameters(model)
+    spec = {"file": path, "columns": CITY if "city" in parameters.named else {}} | spec
+    return load_data(DataSpec.model_validate(spec), parameters, torch.float64)
+
+
+def assert_clean(data):
+    values = {name: value.tolist() for name, value in data.arguments.items()}
+    assert values == {"x": [1.5, -2, 0.125], "body_mass": [1200.25, 3400.5, 17], "city": [1, 0, 1]}
+    assert data.labels == {"city": ["Genève", "Zürich"]}
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": EUROPEAN,
+    "thousands points": EUROPEAN.replace("1200", "1.200"),
+    "thousands spaces": EUROPEAN.replace("1200", "1\xa0200"),
+    "thousands commas": CLEAN.replace("1200.25", '"1,200.25"'),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned with spaces": FRAME.to_string(index=False),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces after commas": CLEAN.replace(",", ", ").replace("Genève", '"Genève"'),
+    "all quoted": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL),
+    "pandas's index": FRAME.to_csv(),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "title": "Birds; by city, 2024\n\n" + CLEAN,
+    "title of two lines": '"Birds\nby city",,\n' + CLEAN,
+    "title that names a column": "City\n" + CLEAN,
+    "sep line": "sep=;\n" + EUROPEAN,
+    "numpy's header": "# " + CLEAN,
+    "empty rows": CLEAN.replace("\n-2", "\n\n  \n,,\n\t\n-2") + ",,\n\n",
+    "header case and spaces": CLEAN.replace("x,body_mass,city", " X ,Body Mass,CITY "),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": CLEAN.replace("h\n", "h,,\n"),
+    "typographic minus": CLEAN.replace("-", "\u2212"),
+    "decomposed accent": CLEAN.replace("ü", "u\u0308", 1),
+    **{
+        name: EUROPEAN.replace("\n", "\r\n").encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+    },
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it(tmp_path, form):
+    assert_clean(read(tmp_path / "rows.CSV", SAVED[form]))
+
+
+@pytest.mark.parametrize("form", ["decimal commas", "CRLF", "title", "title of two lines"])
+def test_a_table_large_enough_for_pandas_to_read_in_parallel(tmp_path, form):
+    head, first, rest = SAVED[form].partition("1,5" if form == "decimal commas" else "1.5")
+    data = read(tmp_path / "rows.csv", head + (first + rest) * 100_000)
+    assert data.arguments["x"].tolist() == [1.5, -2, 0.125] * 100_000
+    assert data.arguments["city"].tolist() == [1, 0, 1] * 100_000
+
+
+def test_labels_that_look_like_numbers_keep_their_spelling_far_down_a_file(tmp_path):
+    text = "city,x\n" + "a,1.00000000\n" * 300_000 + "007,1.00000000\n" * 600_000
+    assert read(tmp_path / "rows.csv", text, lambda city: None).labels == {"city": ["007", "a"]}
+
+
+@given(
+    rows=st.lists(st.tuples(st.integers(-(10**7), 10**7), st.integers(0, 999)), max_size=5),
+    separator=st.sampled_from(",;\t"),
+    decimal=st.sampled_from(".,"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    remark=st.text('a1,;"\n\t ', max_size=6),
+    title=st.sampled_from(["", "Results, final; really\n", "\n\n"]),
+)
+def test_any_dialect_gives_the_numbers_written(
+    tmp_path, rows, separator, decimal, encoding, remark, title
+):
+    frame = pd.DataFrame([*rows, (25, 1)], columns=["x", "y"]) / [100, 1]
+    text = frame.assign(remark=remark).to_csv(sep=separator, decimal=decimal, index=False)
+    data = read(tmp_path / "rows.csv", (title + text).encode(encoding), lambda x, y: None)
+    for name in "xy":
+        np.testing.assert_allclose(data.arguments[name], frame[name], rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (CLEAN.replace("-2", "oops"), "line 3, column 'x': 'oops' is not a number"),
+        ("Title\n\n" + CLEAN.replace("\n-2", "\n\n#DIV/0!"), "line 6, column 'x'"),
+        (CLEAN.replace("Genève", '"a\nb"').replace("17", "17²"), "line 5, column 'body_mass'"),
+        (CLEAN.replace("-2", ""), "line 3, column 'x': a value is missing"),
+        (CLEAN + "NA,NA,NA\n", "line 5, column 'x': a value is missing"),
+        (CLEAN + "4\n", "line 5, column 'body_mass': a value is missing"),
+        (CLEAN.replace("-2", "inf"), "line 3, column 'x': the value is infinite"),
+        (CLEAN.replace("1.5", "1,5"), "line 2: 4 fields, but the header on line 1 has 3"),
+        (CLEAN.replace("0.125", "0,125"), "line 4: 4 fields"),
+        (CLEAN.replace("Genève", '"Genève'), "line 3: a quotation mark is never closed"),
+        (CLEAN.replace("-2", "-2\0"), "line 3: a NUL byte"),
+        (CLEAN + "1,2,zürich\n", "line 5, column 'city': 'zürich' looks like 'Zürich'"),
+        (CLEAN + "-0.4,4617.75,Total\n", "line 5, column 'city': 'Total' looks like a row of"),
+        (EUROPEAN.replace("-2", "2.5"), "'2.5' is not a number with the decimal mark ','"),
+        ("x;body_mass;city\n1;1.200;a\n2;950;b\n", "line 2.*Set data.decimal"),
+        ('x,body_mass,city\n1,"1,200",a\n', "line 2.*Set data.decimal"),
+        (CLEAN.replace("body_mass", "bodymas"), "no column 'body_mass'.*Did you mean 'bodymas'"),
+        ("x,x,body_mass,city\n1,2,3,a\n", "more than one column could be 'x'"),
+        ("x,body_mass,city\na,1,b\n", "give it `type: category`"),
+        ("x,body_mass,city\n", "no rows below its header"),
+        ("\n\n", "is empty"),
+    ],
+)
+def test_a_faulty_table_is_refused(tmp_path, text, expected):
+    with pytest.raises(RunError, match=expected):
+        read(tmp_path / "rows.csv", text)
+
+
+@pytest.mark.parametrize("text", ["y\n1\n\n2\n", "y\n\n1\n2\n", 'y\n1\n2\n""\n'])
+def test_an_empty_line_in_a_single_column_is_a_missing_value(tmp_path, text):
+    with pytest.raises(RunError, match="a value is missing"):
+        read(tmp_path / "rows.csv", text, lambda y: None)
+
+
+def test_a_single_column_may_have_decimal_commas(tmp_path):
+    data = read(tmp_path / "rows.csv", "y\n1,5\n2\n\n", lambda y: None)
+    assert data.arguments["y"].tolist() == [1.5, 2]
+
+
+@pytest.mark.parametrize(("decimal", "value"), [(".", 1.2), (",", 1200)])
+def test_an_option_settles_what_is_ambiguous(tmp_path, decimal, value):
+    data = read(tmp_path / "rows.csv", "x;y\n1.200;1\n", lambda x: None, decimal=decimal)
+    assert data.arguments["x"].tolist() == [value]
+
+
+def test_a_guessed_encoding_is_announced_and_can_be_set(tmp_path, capsys):
+    content = "city,x\nИшим,1\n".encode("cp1251")
+    read(tmp_path / "rows.csv", content, lambda city: None)
+    assert "read as Windows-1252" in capsys.readouterr().err
+    data = read(tmp_path / "rows.csv", content, lambda city: None, encoding="cp1251")
+    assert data.labels == {"city": ["Ишим"]}
+
+
+def test_missing_values_are_dropped_aloud_or_kept(tmp_path, capsys):
+    text = CLEAN + "n/a,3,Bern\n"
+    assert_clean(read(tmp_path / "rows.csv", text, missing="drop"))
+    assert "dropped 1 of 4 rows" in capsys.readouterr().err
+    kept = read(tmp_path / "rows.csv", text, missing="keep").arguments["x"]
+    assert kept.isnan().tolist() == [False, False, False, True]
+
+
+def test_columns_are_renamed_gathered_and_coded(tmp_path):
+    columns = {
+        "y": "b",
+        "x": ["b", "a"],
+        "code": {"type": "category", "count": "n"},
+        "land": {"type": "category", "levels": ["no", "NA", "SE"]},
+    }
+    text = "a,b,code,land\n1,2,10,NA\n3,4,007,no\n"
+    data = read(tmp_path / "rows.csv", text, lambda x, y, code, n, land: None, columns=columns)
+    assert {name: np.asarray(value).tolist() for name, value in data.arguments.items()} == {
+        "x": [[2, 1], [4, 3]],
+        "y": [2, 4],
+        "code": [1, 0],
+        "n": 2,
+        "land": [1, 0],
+    }
+    assert data.labels == {"x": ["b", "a"], "code": ["007", "10"], "land": ["no", "NA", "SE"]}
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ({"type": "int"}, "line 2.*not a whole number"),
+        ({"type": "bool"}, "line 2.*not true, false, 0 or 1"),
+        ({"type": "category", "levels": [1.5, -2]}, "line 4.*'0.125' is not among the levels"),
+    ],
+)
+def test_a_declared_type_never_changes_a_value(tmp_path, how, expected):
+    with pytest.raises(RunError, match=expected):
+        read(tmp_path / "rows.csv", CLEAN, lambda x: None, columns={"x": how})
+
+
+WRITERS = {
+    "rows.csv.gz": lambda path: path.write_bytes(gzip.compress(CLEAN.encode())),
+    "columns.json": lambda path: path.write_text(json.dumps(FRAME.to_dict("list"))),
+    "records.json": lambda path: FRAME.to_json(path, orient="records"),
+    "pandas.json": FRAME.to_json,
+    "rows.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "rows.parquet": FRAME.to_parquet,
+    "indexed.parquet": FRAME.set_index("city").to_parquet,
+    "rows.xlsx": lambda path: FRAME.to_excel(path, startrow=2, startcol=1, index=False),
+    "rows.npz": lambda path: np.savez(path, **FRAME.to_dict("list")),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_other_formats(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert_clean(read(tmp_path / name))
+    content = (tmp_path / name).read_bytes()
+    with pytest.raises(RunError, match=name):
+        read(tmp_path / name, content[: len(content) // 2])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"x": [1, null]}', "row 2, column 'x': a value is missing"),
+        ('[{"x": 1}, {"y": 2}]', "row 2, column 'x': a value is missing"),
+        ('{"x": [[1, 2], [3]]}', "not all of the same shape"),
+        ('{"x": [1], "x": [2]}', "duplicate key 'x'"),
+        ('{"x":\n[1,]}', "line 2: not valid JSON"),
+        ("[1, 2]", "an object of columns or a list of records"),
+        pytest.param("[" * 100_000, "cannot be read", id="nesting"),
+    ],
+)
+def test_faulty_json_is_refused(tmp_path, text, expected):
+    with pytest.raises(RunError, match=expected):
+        read(tmp_path / "rows.json", text, lambda x: None)
+
+
+def test_lone_numbers_stay_python_numbers(tmp_path):
+    def model(n: int, m, scale=1.0, flag=True): ...
+
+    text = '{"n": 8.0, "m": "3", "scale": 2, "flag": "no", "about": [{"a": 1}]}'
+    arguments = read(tmp_path / "rows.json", text, model).arguments
+    assert repr(arguments) == "{'n': 8, 'm': 3, 'scale': 2.0, 'flag': False}"
+
+
+def test_a_workbook_is_searched_for_its_sheet_and_faults_name_its_row(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "rows.xlsx"
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("2024")
+    for row in [["Birds"], [], list(FRAME), [], *FRAME.values.tolist()]:
+        sheet.append(row)
+    book.save(path)
+    assert_clean(read(path))
+    book.copy_worksheet(sheet)["A6"] = "oops"
+    book.save(path)
+    with pytest.raises(RunError, match=r"Set data\.sheet"):
+        read(path)
+    assert_clean(read(path, sheet=2024))
+    with pytest.raises(RunError, match="row 6, column 'x': 'oops'"):
+        read(path, sheet="2024 Copy")
+
+
+def test_pickled_arrays_are_not_loaded(tmp_path):
+    np.savez(tmp_path / "rows.npz", x=np.array([{"a": 1}], dtype=object))
+    with pytest.raises(RunError, match="pickled Python objects"):
+        read(tmp_path / "rows.npz", model=lambda x: None)
+
+
+@pytest.mark.parametrize("layout", ["csr_matrix", "csr_array", "csc_array", "coo_array"])
+def test_a_sparse_matrix_beside_a_column_of_targets(tmp_path, layout):
+    dense = np.array([[0, 2, 0, 0], [0, 0, 0, 0], [5, 0, 0, 7], [1, 0, 0, 0]])
+    scipy.sparse.save_npz(tmp_path / "features.npz", getattr(scipy.sparse, layout)(dense))
+    (tmp_path / "targets.csv").write_text("id,y\n1,0.5\n2,1.5\n3,2.5\n4,\n")
+    files = [tmp_path / "features.npz", tmp_path / "targets.csv"]
+    data = read(files, None, lambda x, y: None, columns={"x": "features"}, missing="drop")
+    x = data.arguments["x"]
+    assert (x.layout, x.dtype, x.is_coalesced()) == (torch.sparse_coo, torch.float64, True)
+    assert x.to_dense().tolist() == dense[:3].tolist()
+    assert data.arguments["y"].tolist() == [0.5, 1.5, 2.5]
+
+
+def test_a_sparse_matrix_is_never_made_dense_and_is_checked(tmp_path):
+    path, shape = tmp_path / "x.npz", (2, 10**12)
+    arrays = {"format": "csr", "shape": shape, "indptr": [0, 0, 1], "indices": [10**11]}
+    np.savez(path, **arrays, data=[3.0])
+    assert read(path, model=lambda x: None).arguments["x"].shape == shape
+    for change, expected in [
+        ({"data": [np.nan]}, "row 2, column 'x': a value is missing"),
+        ({"data": [3.0], "indices": [10**12]}, "cannot be read"),
+        ({"data": [3.0], "indptr": [0, 0, 10**12]}, "is damaged"),
+        ({"data": [3.0], "format": "dia"}, "tocsr"),
+    ]:
+        np.savez(path, **arrays | change)
+        with pytest.raises(RunError, match=expected):
+            read(path, model=lambda x: None)
