@@ -41,17 +41,18 @@ class Builder:
     def node(self, node: Node, layouts: Sequence[Layout | None]) -> tuple[Value | None, ...]:
         """Add ``node``, and return its outputs or those of an earlier equal."""
         if self.passes.merge and node.drawn is None:
-            key = (node.op, node.args, node.kwargs, node.operands, *layouts)
+            key = (id(node.op), node.args, node.kwargs, node.operands, *layouts)
             earlier = self._seen.setdefault(key, node)
             if earlier is not node:
                 return earlier.outputs
-        differentiable = any(w.carries_gradient for w in node.operands)
-        varies = node.drawn is not None or any(w.value.varies for w in node.operands)
-        node.orders = tuple(layout and layout[3] for layout in layouts)
-        node.outputs = tuple(
-            layout and Value(*layout[:3], node, None, differentiable and _smooth(layout[1]), varies)
-            for layout in layouts
-        )
+        differentiable, varies = False, node.drawn is not None
+        for value, _, _, _, detached in node.operands:
+            differentiable |= value.differentiable and not detached
+            varies |= value.varies
+        for layout in layouts:
+            smooth = differentiable and layout and (layout[1].is_floating_point or layout[1].is_complex)
+            node.outputs += (layout and Value(*layout[:3], node, None, bool(smooth), varies),)
+            node.orders += (layout and layout[3],)
         self.tape.nodes.append(node)
         return node.outputs
 
@@ -84,9 +85,9 @@ class Builder:
 
     def assume(self, flags: Window) -> None:
         """Make the tape valid only while all of ``flags`` are true."""
-        if flags.size > 1:
+        if any(flags.strides):
             flags = self.call(aten.all.default, flags, shape=())
-        self.tape.assumptions[flags._replace(shape=(), strides=())] = None
+        self.tape.assumptions[Window(flags.value, (), (), flags.offset, False)] = None
 
     def assume_equal(self, first: Window, second: Window) -> None:
         self.assume(self.call(aten.eq.Tensor, first, second, shape=first.shape, dtype=torch.bool))
@@ -94,7 +95,3 @@ class Builder:
     def _single(self, node: Node, shape: Shape, dtype: torch.dtype) -> Window:
         (value,) = self.node(node, [(shape, dtype, node.operands[0].value.device, None)])
         return value.whole()  # type: ignore[union-attr]
-
-
-def _smooth(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex

@@ -8,13 +8,19 @@ import torch
 from torch import Tensor
 
 from .inputs import Inputs
-from .program import Runner
+from .program import Program, Runner
 
 
-def applies(tensors: Sequence[Tensor]) -> bool:
-    """A CUDA graph holds work on one device, and none on the host."""
-    devices = {tensor.device for tensor in tensors}
-    return len(devices) == 1 and devices.pop().type == "cuda"
+def applies(program: Program, tensors: Sequence[Tensor]) -> bool:
+    """A CUDA graph holds work on one device, and nothing that waits for the host."""
+    devices = {tensor.device for tensor in (*tensors, *program.constants.values())}
+    operators = {node.target for node in program.graph.nodes if node.op == "call_function"}
+    return (
+        len(devices) == 1
+        and devices.pop().type == "cuda"
+        and not any(torch.Tag.cudagraph_unsafe in op.tags for op in operators)  # type: ignore[union-attr]
+        and not any("linalg" in str(op) for op in operators)  # Several solvers read a status.
+    )
 
 
 def graphed(runner: Runner, inputs: Inputs, written: Sequence[int]) -> Runner:

@@ -12,6 +12,7 @@ from . import noise
 from .memory import span
 from .plan import Plan
 from .recorder import Recorder
+from .recording import collector_paused
 from .tape import ALL_PASSES, Input, Uncapturable, Value
 
 
@@ -33,6 +34,7 @@ class Batched:
         return tuple(self.plan.run(feed))
 
 
+@collector_paused()
 def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> Batched:
     recorder = Recorder(ALL_PASSES)
     tensors = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]

@@ -17,6 +17,8 @@ from .windows import positions
 aten = torch.ops.aten
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
+_LARGEST_KEPT = 16  # Elements.
+
 Region = tuple[Shape, Shape, int]  # Shape, strides and offset.
 
 
@@ -159,7 +161,8 @@ class Memory:
 
     def create(self, tensor: Tensor, value: Value) -> None:
         cell = self._by_storage[storage_address(tensor)] = Cell(value, tensor)
-        cell.pin = StorageWeakRef(tensor.untyped_storage())  # Frees the data, keeps the address.
+        # Either keeps the address from being reused. A weak reference also frees the data.
+        cell.pin = tensor if cell.size <= _LARGEST_KEPT else StorageWeakRef(tensor.untyped_storage())
 
     def create_beside(self, view: Tensor, value: Value, source: Tensor) -> None:
         """Track a view in another dtype as a copy, which is right until either is written."""
@@ -180,11 +183,14 @@ class Memory:
 
     def read(self, tensor: Tensor, tracked: bool = False) -> Window:
         """What ``tensor`` shows now. Gradients pass through it only if it is ``tracked``."""
-        if not tensor.numel():
-            zero = self.builder.number(0, tensor.dtype, tensor.device)
-            return _window(zero, tuple(tensor.shape), (), 0)
+        shape = tuple(tensor.shape)
+        if 0 in shape:
+            return _window(self.builder.number(0, tensor.dtype, tensor.device), shape, (), 0)
         cell = self.cell(tensor)
-        window = cell.read(_region(tensor, cell), self.builder)
+        if not cell.patches and cell.base.shape == shape and (not shape or tensor.is_contiguous()):
+            window = cell.base.whole()
+        else:
+            window = cell.read(_region(tensor, cell), self.builder)
         if not window.value.differentiable:
             return window
         attached = tracked and (not tensor.is_leaf or self.is_outside(tensor))

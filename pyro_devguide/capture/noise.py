@@ -89,7 +89,7 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tens
 
 
 # Draws restated as arithmetic on noise, which batches and compiles. None means "not this call".
-_RESTATED: dict[Any, Callable[..., Tensor | None]] = {
+RESTATED: dict[Any, Callable[..., Tensor | None]] = {
     aten.bernoulli.default: _bernoulli,
     aten.bernoulli_.Tensor: lambda out, probs: out.copy_(_bernoulli(probs.expand_as(out))),
     aten.multinomial.default: _multinomial,
@@ -101,10 +101,10 @@ _RESTATED: dict[Any, Callable[..., Tensor | None]] = {
 
 def restated(mode: TorchDispatchMode, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
     """Make a draw from plain noise, under ``mode``; None where it has to stay as it is."""
-    if op not in _RESTATED or kwargs.get("generator") is not None:
+    if op not in RESTATED or kwargs.get("generator") is not None:
         return None
     with mode, torch.no_grad():
-        return _RESTATED[op](*args)
+        return RESTATED[op](*args)
 
 
 class Redraw(Interceptor):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from .tape import Uncapturable
 aten = torch.ops.aten
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     PURE = enum.auto()  # Its result follows from its arguments: it may be merged and folded.
     VIEW = enum.auto()
     FRESH = enum.auto()  # Wraps Python numbers or an array in a tensor.
@@ -53,13 +53,13 @@ SPARSE_PARTS = {
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 
 # The same results under names that vmap and Inductor know.
-SYNONYMS = {
+_SYNONYMS = {
     aten._is_all_true.default: aten.all.default,
     aten._is_any_true.default: aten.any.default,
 }
 
 # Overloads that take tensors for numbers, so that sites with different numbers look alike.
-TENSOR_OVERLOADS = {
+_TENSOR_OVERLOADS = {
     **{
         overload: getattr(aten, name).Tensor
         for name in ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
@@ -77,9 +77,30 @@ INDEXED_ALONG_DIM = {aten.gather, aten.index_select, aten.index_add, aten.scatte
 INDEXED_BY_LIST = {aten.index, aten.index_put}
 
 
-@cache
-def kind_of(op: Any) -> Kind:
-    """Classify an operator, or raise `Uncapturable`."""
+class Traits(NamedTuple):
+    """All that the recorder asks about an operator, found with one lookup."""
+
+    kind: Kind
+    synonym: Any
+    tensor_overload: Any
+    indexed: bool
+    restated: bool
+
+
+_traits: dict[int, Traits] = {}  # By id, since operators hash in Python.
+
+
+def traits(op: Any) -> Traits:
+    """Raises `Uncapturable` for an operator that a tape cannot hold."""
+    if id(op) not in _traits:
+        indexed = op.overloadpacket in {*INDEXED_ALONG_DIM, *INDEXED_BY_LIST, aten.embedding}
+        _traits[id(op)] = Traits(
+            _kind(op), _SYNONYMS.get(op, op), _TENSOR_OVERLOADS.get(op), indexed, op in noise.RESTATED
+        )
+    return _traits[id(op)]
+
+
+def _kind(op: Any) -> Kind:
     name, tags = op._opname, {tag.name for tag in op.tags}
     if op.namespace in ("profiler", "prim") or name.startswith("sym_"):
         return Kind.IGNORED

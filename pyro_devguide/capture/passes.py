@@ -115,7 +115,7 @@ def fingerprint(tape: Tape) -> bytes:
 
     for node in tape.nodes:
         digest.update(
-            repr((str(node.op), node.args, node.kwargs, describe(node.operands))).encode()
+            repr((id(node.op), node.args, node.kwargs, describe(node.operands))).encode()
         )
         for value in node.outputs:
             numbers.setdefault(value, len(numbers))

@@ -6,7 +6,7 @@ why and steps aside, so the result can still serve as an eager step.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,12 +69,13 @@ class Recorder(noise.Interceptor):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.failure is not None or self.paused:
+        traits = None if self.paused else self.attempt(operators.traits, op)
+        if traits is None:
             return op(*args, **kwargs)
-        if (result := noise.restated(self, op, args, kwargs)) is not None:
+        if traits.restated and (result := noise.restated(self, op, args, kwargs)) is not None:
             return result
         with torch._C.DisableTorchFunction():
-            finish = self.attempt(self._begin, op, args, kwargs)
+            finish = self.attempt(self._begin, traits.kind, op, args, kwargs)
             try:
                 result = op(*args, **kwargs)
             except Exception:
@@ -100,43 +101,54 @@ class Recorder(noise.Interceptor):
         else:
             self.builder.assume_equal(window, restating.constant(self.builder, tensor))
 
-    def _begin(self, op: Any, args: tuple, kwargs: dict) -> Finish | None:
+    def _begin(self, kind: Kind, op: Any, args: tuple, kwargs: dict) -> Finish | None:
         self.tape.calls += 1
-        if kwargs.get("generator") is not None:
+        if kwargs and kwargs.get("generator") is not None:
             raise Uncapturable("it draws from a torch.Generator of its own")
         if not torch._C._is_fwd_grad_enabled():  # Only so inside an autograd.Function.
             self.hides_gradients = True
-        return self._handlers[operators.kind_of(op)](op, args, kwargs)
+        return self._handlers[kind](op, args, kwargs)
 
     def _node(self, op: Any, args: tuple, kwargs: dict) -> Node:
+        traits = operators.traits(op)
+        op = traits.synonym
+        if traits.indexed:
+            op, args = restating.without_masks(self, op, args)
         operands: list[Window] = []
-        tracked = torch.is_grad_enabled()
-
-        def template(item: Any) -> Any:
-            if isinstance(item, Tensor):
-                operands.append(self.memory.read(item, tracked))
-                return OPERAND
-            return tuple(map(template, item)) if isinstance(item, list | tuple) else item
-
-        op = operators.SYNONYMS.get(op, op)
-        op, args = restating.without_masks(self, op, args)
-        node = Node(op, template(args), tuple((k, template(v)) for k, v in kwargs.items()), ())
-        node.operands = tuple(operands)
-        restating.lift_numbers(self.builder, node, args)
-        if not self._closed:
+        positional = self._template(args, operands)
+        named = tuple(zip(kwargs, self._template(kwargs.values(), operands), strict=True))
+        node = Node(op, positional, named, tuple(operands))
+        if traits.tensor_overload is not None and len(operands) == 1:
+            restating.lift_number(self.builder, node, args, traits.tensor_overload)
+        if traits.indexed and not self._closed:
             restating.guard_indices(self.builder, node)
         return node
 
+    def _template(self, items: Iterable[Any], operands: list[Window]) -> tuple:
+        template = []
+        for item in items:
+            if isinstance(item, Tensor):
+                operands.append(self.memory.read(item, torch.is_grad_enabled()))
+                item = OPERAND
+            elif isinstance(item, (list, tuple)):
+                item = self._template(item, operands)
+            template.append(item)
+        return tuple(template)
+
     def _values(self, node: Node, results: Sequence[Tensor | None]) -> Sequence[Value | None]:
         """Put ``node`` on the tape, unless its results can never change."""
-        layouts = [None if r is None or not r.numel() else _layout(r) for r in results]
-        fixed = node.drawn is None and all(w.value.constant is not None for w in node.operands)
-        if (fixed and self.builder.passes.fold) or not any(layouts):
+        layouts = list(map(_layout, results))
+        fixed = node.drawn is None and self.builder.passes.fold
+        for window in node.operands:
+            fixed = fixed and window.value.constant is not None
+        if fixed or not any(layouts):
             return [
                 None if r is None or layout is None else self.builder.constant(_ordered(r))
                 for r, layout in zip(results, layouts, strict=True)
             ]
-        return restating.as_concat(self.builder, node, layouts) or self.builder.node(node, layouts)
+        if len(node.operands) > restating.MANY_OPERANDS:
+            return restating.as_concat(self.builder, node, layouts)
+        return self.builder.node(node, layouts)
 
     def _create(self, node: Node, result: Any) -> None:
         results = _listed(result)
@@ -280,7 +292,7 @@ def _refuse(reason: str) -> None:
 
 
 def _listed(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, list | tuple) else (result,)
+    return result if isinstance(result, (list, tuple)) else (result,)
 
 
 def _ordered(tensor: Tensor) -> Tensor:
@@ -288,10 +300,12 @@ def _ordered(tensor: Tensor) -> Tensor:
     return tensor if order is None else tensor.permute(order)
 
 
-def _layout(tensor: Tensor) -> Layout:
+def _layout(tensor: Tensor | None) -> Layout | None:
+    if tensor is None:
+        return None
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         raise Uncapturable("an operator returns something other than a dense tensor")
     order, shape = memory_order(tensor), tuple(tensor.shape)
     if order is not None:
         shape = tuple(shape[d] for d in order)
-    return shape, tensor.dtype, tensor.device, order
+    return None if 0 in shape else (shape, tensor.dtype, tensor.device, order)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,6 +12,18 @@ from torch import Tensor
 from .noise import generator_states
 from .recorder import Recorder
 from .tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A tape is a million live objects, which Python's collector would scan again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Recording:
@@ -23,6 +37,7 @@ class Recording:
     stand for a Python number which changes at every step.
     """
 
+    @collector_paused()
     def __init__(
         self,
         function: Callable[[], Tensor],

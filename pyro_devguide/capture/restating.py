@@ -32,10 +32,9 @@ def admit_constant(memory: Memory, tensor: Tensor) -> None:
         memory.create(span(tensor), memory.builder.constant(span(tensor)))
 
 
-def lift_numbers(builder: Builder, node: Node, args: Sequence[Any]) -> None:
+def lift_number(builder: Builder, node: Node, args: Sequence[Any], overload: Any) -> None:
     """Turn ``x * 0.3`` into a product of tensors, which batches with another site's ``x * 0.4``."""
-    overload = operators.TENSOR_OVERLOADS.get(node.op)
-    if overload is None or len(node.operands) != 1 or len(args) != 2:
+    if len(args) != 2:
         return
     place = 1 if isinstance(args[0], Tensor) else 0
     if node.op is aten.pow.Tensor_Scalar and args[1] in operators.CHEAP_EXPONENTS:
@@ -93,15 +92,16 @@ def guard_indices(builder: Builder, node: Node) -> None:
     node.operands = tuple(operands)
 
 
-def as_concat(builder: Builder, node: Node, layouts: Sequence[Layout | None]) -> list[Value] | None:
-    """Restate a ``stack`` or ``cat`` of many tensors, so that it can read whole batches."""
+def as_concat(
+    builder: Builder, node: Node, layouts: Sequence[Layout | None]
+) -> Sequence[Value | None]:
+    """Add a node of many operands. A ``stack`` or ``cat`` is restated to read whole batches."""
     if node.op not in (aten.stack.default, aten.cat.default) or not builder.passes.batch:
-        return None
+        return builder.node(node, layouts)
     shape, dtype, device, order = layouts[0]  # type: ignore[misc]
     pieces = [w for w in node.operands if w.size]
-    alike = all((w.value.dtype, w.value.device) == (dtype, device) for w in pieces)
-    if len(pieces) <= MANY_OPERANDS or order is not None or not alike:
-        return None
+    if order or any((w.value.dtype, w.value.device) != (dtype, device) for w in pieces):
+        return builder.node(node, layouts)
     dim = (node.args[1] if node.args[1:] else 0) % len(shape)
     to_front = (dim, *(d for d in range(len(shape)) if d != dim))
     if node.op is aten.cat.default and dim:

@@ -73,19 +73,19 @@ def batches(
 
 def _kinds(nodes: Sequence[Node], differentiated: Container[Node | None]) -> list[int]:
     """Number the nodes so that those that one call can serve get the same number."""
-    readers = Counter((node.op, w) for node in nodes for w in node.operands if w.shape)
+    readers = Counter((id(node.op), w) for node in nodes for w in node.operands if w.shape)
     numbers: dict[Hashable, int] = {}
     kinds = []
     for node in nodes:
         results = tuple(v and (v.shape, v.dtype, v.device) for v in node.outputs)
         operands = tuple(
             w
-            if w.shape and readers[node.op, w] >= SMALLEST_BATCH and w.size >= _LARGE_OPERAND
+            if w.shape and readers[id(node.op), w] >= SMALLEST_BATCH and w.size >= _LARGE_OPERAND
             else (w.shape, w.value.dtype, w.value.device)
             for w in (() if node.op is CONCAT else node.operands)
         )
         alone = any(v is not None and v.size >= _LARGE_RESULT for v in node.outputs)
-        kind = (node.op, node.args, node.kwargs, node.orders, node in differentiated)
+        kind = (id(node.op), node.args, node.kwargs, node.orders, node in differentiated)
         kinds.append(numbers.setdefault(node if alone else (kind, operands, results), len(numbers)))
     return kinds
 

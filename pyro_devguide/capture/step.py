@@ -17,7 +17,7 @@ from .noise import borrowed_generators
 from .passes import fingerprint
 from .plan import Plan
 from .program import Program, Runner
-from .recording import Recording
+from .recording import Recording, collector_paused
 from .tape import Uncapturable, Value, Window
 
 aten = torch.ops.aten
@@ -47,6 +47,7 @@ class Step:
     case it has changed nothing. Gradients that ``update`` does not consume follow the loss.
     """
 
+    @collector_paused()
     def __init__(self, recording: Recording, update: Update | None = None) -> None:
         tape = recording.tape
         self.recorded_operators = tape.calls
@@ -109,7 +110,7 @@ class Step:
             runner = inductor.compiled(self.program, tensors)
             self._check(runner, expected, "compiling it")
             self._runner, self.backend = runner, "Inductor"
-            if cudagraph.applies(tensors):
+            if cudagraph.applies(self.program, tensors):
                 with borrowed_generators():
                     runner = cudagraph.graphed(runner, self.inputs, self.program.written)
                 self._check(runner, expected, "making a CUDA graph of it")

@@ -52,13 +52,16 @@ class Value:
     constant: Tensor | None = None
     differentiable: bool = False
     varies: bool = False  # It follows noise or parameters, so it differs at every step.
+    _whole: Window | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def whole(self) -> Window:
-        return Window(self, self.shape, row_major(self.shape), 0, False)
+        if self._whole is None:
+            self._whole = Window(self, self.shape, row_major(self.shape), 0, False)
+        return self._whole
 
 
 class Window(NamedTuple):
