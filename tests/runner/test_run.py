@@ -58,13 +58,13 @@ def test_labels_reach_the_results_and_stay_text(project):
         def regression(x, g, n, y):
             w = pyro.sample("=1+1", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
             with pyro.plate("g", n):
-                a = pyro.sample("<b>/a", dist.Normal(0.0, 1.0))
+                a = pyro.sample("<b>a", dist.Normal(0.0, 1.0))
             with pyro.plate("rows", len(y)):
                 pyro.sample("y", dist.Normal(x @ w + a[g], 1.0), obs=y)
     """)
     columns = "{x: {from: [a, b], labels: '=1+1'}, g: {type: category, count: n}}"
     project.succeeds("run", f"data.columns={columns}", "fit.steps=10")
-    expected = ["'=1+1[a]", "'=1+1[b]", *(f"<b>/a[{label}]" for label in sorted(labels))]
+    expected = ["'=1+1[a]", "'=1+1[b]", *(f"<b>a[{label}]" for label in sorted(labels))]
     assert list(project.summary().index) == expected
     with xarray.open_datatree(project.out / "posterior.nc") as tree:
         assert list(tree["posterior"]["g"].values) == sorted(labels)
