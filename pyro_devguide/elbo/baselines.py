@@ -85,6 +85,8 @@ def _less_decaying_average(site: str, target: Tensor, beta: float) -> Tensor:
     elif store[key].device != target.device:
         store[key] = store[key].to(target)
     average = store[key]
+    if average.requires_grad:  # The store takes it for a parameter.
+        average.requires_grad_(False)
     if average.shape == target.shape:
         error = step = target - average
     else:  # A batch of another size.

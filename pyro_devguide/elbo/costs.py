@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import pyro
@@ -11,20 +12,33 @@ from pyro.distributions.score_parts import ScoreParts
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from pyro_devguide.elbo.accumulator import total, widened
+from pyro_devguide.elbo.accumulator import summed, total, widened
 from pyro_devguide.elbo.ancestry import Ancestry
 
 Plate = tuple[str, int]  # The name and dim of a vectorised plate.
 
 
 class Cost(NamedTuple):
-    """A site's term of the loss: ``-value`` if ``negated``, as a model's log density is."""
+    """A term of the loss: ``-value`` if ``negated``, as a model's log density is.
 
-    label: str
+    It belongs to one site, or to several with a row of ``value`` for each.
+    """
+
+    kind: str
+    sites: Sequence[str]
     value: Tensor
     negated: bool
     plates: frozenset[Plate] = frozenset()
     ancestry: Ancestry | None = None
+
+    def by_site(self) -> Iterator[tuple[str, Tensor]]:
+        rows = self.value.unbind() if len(self.sites) > 1 else [self.value]
+        return zip((f"{self.kind} {site!r}" for site in self.sites), rows, strict=True)
+
+    def reduced(self) -> Cost:
+        """The same term, holding as little as will still tell its sites apart."""
+        value = self.value if len(self.sites) > 1 else summed(self.value)
+        return Cost(self.kind, self.sites, value, self.negated)
 
 
 def total_cost(costs: list[Cost]) -> Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
 
-from pyro_devguide.elbo import landing
+from pyro_devguide.elbo import landing, stacking
 from pyro_devguide.elbo.accumulator import widened
 from pyro_devguide.elbo.ancestry import union
 from pyro_devguide.elbo.costs import AddedCost, Cost
@@ -41,7 +43,7 @@ class Densities:
     ``stick`` maps a site to the distribution that gives those, where that is not the site's own.
     """
 
-    def __init__(self, run: Run, stick: dict[str, Any] | None = None) -> None:
+    def __init__(self, run: Run, stick: dict[str, Any] | None = None, stack: bool = True) -> None:
         self.costs: list[Cost] = []
         self.scores: dict[str, Tensor] = {}
         self.fixed_draws: list[Tensor] = []
@@ -53,10 +55,37 @@ class Densities:
             check_if_enumerated(run.guide_trace)
         self._guide_sites = {site["name"]: site for site in sample_sites(run.guide_trace)}
         self._kl_sites = self._safe_for_kl() if program.options["analytic_kl"] else set()
-        for site in sample_sites(run.model_trace):
+        stack = stack and program.model is not None and not run.score_plates
+        sites: Iterable[Site] = sample_sites(run.model_trace)
+        for site in self._unstacked(sites, "model site", negated=True) if stack else sites:
             self._visit(site, run.model_trace, self._add_model_site)
-        for site in self._guide_sites.values():
+        sites = self._guide_sites.values()
+        for site in self._unstacked(sites, "guide site") if stack and stick is None else sites:
             self._visit(site, run.guide_trace, self._add_guide_site)
+
+    def _unstacked(self, sites: Iterable[Site], kind: str, negated: bool = False) -> list[Site]:
+        """Add the costs of the sites that can be scored together, and return the others."""
+        sites, groups, done = list(sites), defaultdict(list), set()
+        for site in sites if len(sites) >= stacking.FEWEST_SITES else ():
+            if site["name"] not in self._kl_sites and not self._is_relaxed(site):
+                groups[stacking.signature(site)].append(site)
+        for key, group in groups.items():
+            if key is None or len(group) < stacking.FEWEST_SITES:
+                continue
+            try:
+                value = _weighted(group[0], stacking.stacked_log_prob(group))
+            except ValueError:  # Scored one by one, the site at fault will be named.
+                continue
+            for site in group:
+                self._check_shape(site, site["fn"].batch_shape)
+            names = [site["name"] for site in group]
+            self.costs.append(Cost(kind, names, value, negated))
+            done.update(names)
+        return [site for site in sites if site["name"] not in done]
+
+    def _is_relaxed(self, site: Site) -> bool:
+        latent = None if site["is_observed"] else self._run.latents.get(site["name"])
+        return latent is not None and latent.draw.relaxed
 
     def _visit(self, site: Site, trace: poutine.Trace, add: Any) -> None:
         self._run.tracker.escaped = site["escaped"]
@@ -99,8 +128,7 @@ class Densities:
         fn, value = site["fn"], site["value"]
         if type(fn) is Delta and value is fn.v and fn.log_density.shape == fn.batch_shape:
             return fn.log_density
-        latent = None if site["is_observed"] else self._run.latents.get(site["name"])
-        if latent is not None and latent.draw.relaxed:
+        if self._is_relaxed(site):
             return relaxed_log_prob(fn, value)
         return fn.log_prob(value, *site["args"], **site["kwargs"])
 
@@ -161,7 +189,7 @@ class Densities:
         except NotImplementedError:
             return False
         self._add(site, kl, "KL divergence at site")
-        self._check_shape(guide_site, kl)
+        self._check_shape(guide_site, kl.shape)
         if masked or not all(_same(site[key], guide_site[key]) for key in ("scale", "mask")):
             # a log q - b log p = b KL + (a - b) log q, and the last term is exactly 0 if a = b.
             log_q = q.log_prob(site["value"])
@@ -179,11 +207,10 @@ class Densities:
         self, site: Site, term: Tensor, kind: str, negated: bool = False, check_shape: bool = True
     ) -> None:
         if check_shape:
-            self._check_shape(site, term)
+            self._check_shape(site, term.shape)
         value, tracker = _weighted(site, term), self._run.tracker
-        label = f"{kind} {site['name']!r}"
         if not self._run.score_plates:
-            self.costs.append(Cost(label, value, negated))
+            self.costs.append(Cost(kind, (site["name"],), value, negated))
             return
         ancestry = union(union(tracker.ancestry(value), tracker.escaped), self._run.guide_factors)
         plates = frozenset(
@@ -191,11 +218,11 @@ class Densities:
             for frame in site["cond_indep_stack"]
             if frame.dim is not None and -frame.dim <= value.dim() and value.shape[frame.dim] != 1
         )
-        self.costs.append(Cost(label, value, negated, plates, ancestry))
+        self.costs.append(Cost(kind, (site["name"],), value, negated, plates, ancestry))
 
-    def _check_shape(self, site: Site, term: Tensor) -> None:
-        if self._validate:
-            site["log_prob"] = term
+    def _check_shape(self, site: Site, shape: torch.Size) -> None:
+        if self._validate and (shape or site["cond_indep_stack"]):
+            site["log_prob"] = SimpleNamespace(shape=shape)  # All that Pyro's check looks at.
             check_site_shape(site, self._run.program.max_plate_nesting)  # type: ignore[arg-type]
 
 

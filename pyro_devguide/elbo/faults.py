@@ -54,7 +54,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def describe_loss(loss: float, evidence: Sequence[Evidence]) -> str:
-    sites = non_finite((cost.label, cost.value) for item in evidence for cost in item.costs)
+    sites = non_finite(x for item in evidence for cost in item.costs for x in cost.by_site())
     if not sites:
         return f"The loss is {loss}: its terms are finite, but their sum overflows. Use float64."
     return (
@@ -106,7 +106,7 @@ def _origin(program: Program, draws: Mapping[str, Draw]) -> str:
     given = {name: draws[name]._replace(value=leaf) for name, leaf in leaves.items()}
     with running(program, (), given) as run:
         run.execute()
-        costs = [cost for cost in Densities(run).costs if cost.value.requires_grad]
+        costs = [cost for cost in Densities(run, stack=False).costs if cost.value.requires_grad]
     inputs = [(f"site {name!r}", leaf) for name, leaf in leaves.items() if _is_smooth(run, name)]
     inputs += [(f"parameter {name!r}", p) for name, p in run.params.items() if p.requires_grad]
     names, tensors = zip(*inputs, strict=True)
@@ -118,8 +118,8 @@ def _origin(program: Program, draws: Mapping[str, Draw]) -> str:
     while len(costs) > 1:
         first, second = costs[: len(costs) // 2], costs[len(costs) // 2 :]
         costs = first if reached(first) else second
-    found = reached(costs)
-    return f" It goes wrong between {costs[0].label} and {_listed(found)}." if found else ""
+    (label, _), found = next(costs[0].by_site()), reached(costs)
+    return f" It goes wrong between {label} and {_listed(found)}." if found else ""
 
 
 def _is_smooth(run: Run, name: str) -> bool:

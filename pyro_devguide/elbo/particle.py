@@ -12,14 +12,14 @@ from torch import Tensor
 
 from pyro_devguide.capture.interpose import interposer
 from pyro_devguide.elbo import landing
-from pyro_devguide.elbo.accumulator import beside, summed, total
+from pyro_devguide.elbo.accumulator import beside, total
 from pyro_devguide.elbo.baselines import (
     ScoreTerm,
     baseline_options,
     leave_one_out_along,
     subtract_baselines,
 )
-from pyro_devguide.elbo.costs import Cost, total_cost
+from pyro_devguide.elbo.costs import total_cost
 from pyro_devguide.elbo.densities import Densities, sample_sites
 from pyro_devguide.elbo.downstream import downstream_costs
 from pyro_devguide.elbo.estimators import Draw
@@ -48,7 +48,7 @@ class Particle:
             stick = gradients and program.options["sticking_the_landing"]
             densities = Densities(run, _at_fixed_parents(run) if stick else None)
         self.program, self.params, self.draws = program, run.params, run.draws()
-        self.costs = [Cost(c.label, summed(c.value), c.negated) for c in densities.costs]
+        self.costs = [cost.reduced() for cost in densities.costs]
         self.loss = total_cost(self.costs)
         self.terms: list[ScoreTerm] = []
         self._fixed_draws = densities.fixed_draws

@@ -263,7 +263,7 @@ def test_shared_sets_count_each_cost_once(parent_lists):
         nodes.append(node)
         members.append(inside)
     values = [torch.tensor(2.0**i, dtype=torch.float64) for i in range(len(nodes))]
-    costs = [Cost("", v, False, ancestry=node) for v, node in zip(values, nodes, strict=True)]
+    costs = [Cost("", [""], v, False, ancestry=node) for v, node in zip(values, nodes, strict=True)]
     found = downstream_costs(costs, [frozenset()] * len(nodes), [])
     for number in range(len(nodes)):
         assert found[number] == sum(2**i for i, inside in enumerate(members) if number in inside)
