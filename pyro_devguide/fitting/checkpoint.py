@@ -13,7 +13,8 @@ import torch
 
 FORMAT = "pyro_devguide.fit"
 VERSION = 1
-_PARTS = {"seed", "step", "round_start", "losses", "schedule", "trainer", "optimiser", "monitor"}
+_PARTS = {"seed", "step", "round_start", "losses", "good_losses"}
+_PARTS |= {"schedule", "trainer", "optimiser", "monitor"}
 
 
 def pack(**parts: Any) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def diagnose(run: Run, sampler: Sampler) -> Diagnosis:
         )
     elif not sampler.data.survey.names("continuous", "discrete"):
         k = 0.0  # There is nothing to approximate.
-    elif k > _LARGEST_K:
+    elif k > _LARGEST_K and not _nearly_equal(log_weights):
         problems.append(
             f"The guide misses part of the posterior (Pareto k is {k:.2f}, above {_LARGEST_K}), so "
             f"its spreads are likely too narrow and its means may be off. {_RICHER}"
@@ -106,6 +106,12 @@ def _affordable_draws(sampler: Sampler) -> int:
     if not sampler.is_batched():
         count = min(count, 20_000 // (len(data.survey.sites) * data.part_count))
     return min(max(count, 256), 8192) if count >= 8 else 0
+
+
+def _nearly_equal(log_weights: Tensor) -> bool:
+    """Whether the weights hardly vary. Their tail's shape then says little: it ignores scale."""
+    weights = log_weights.nan_to_num(-math.inf).softmax(0)
+    return len(weights) >= 2000 and float(1 / weights.square().sum()) > 0.85 * len(weights)
 
 
 def _correction(weights: Tensor, values: Tensor) -> float:

@@ -87,11 +87,11 @@ class Gaussian:
     def _offsets(self) -> tuple[Tensor, Tensor]:
         log_scale, mixing = self.stretch[: self.size], self.stretch[self.size :]
         columns = self.anchor.mixing.shape[1]
-        # Adam moves every entry at one speed; this keeps a row's total step independent of size.
-        return log_scale, mixing.view(self.size, columns) * max(columns, 1) ** -0.5
+        # Adam moves every entry at one speed, and all of them may pull the same way.
+        return log_scale, mixing.view(self.size, columns) * (4 / (4 + columns))
 
     def _spread(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Whitened deviations; and, detached, their precision times them and half its log volume."""
+        """Whitened deviations and, detached, the precision times them and the log volume."""
         log_scale = self._offsets()[0]
         scale = log_scale.exp()
         return scale * noise, noise / scale.detach(), log_scale.detach().sum()

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_devguide.fitting.parameters import assign, flatten
 from pyro_devguide.fitting.schedule import BLOCKS, Evidence
 from pyro_devguide.fitting.seeding import Streams
-from pyro_devguide.fitting.trainers import Trainer
+from pyro_devguide.fitting.trainers import STRETCH, Trainer
 
 
 class Monitor:
@@ -32,6 +32,11 @@ class Monitor:
     def begin_round(self) -> None:
         self.snapshots, self.first = [], flatten(self.tensors)
 
+    def retreat(self) -> None:
+        """Go back to where the round began."""
+        self.move_to(self.first)
+        self.last = []
+
     def snapshot(self) -> None:
         self.snapshots.append(flatten(self.tensors))
 
@@ -46,7 +51,7 @@ class Monitor:
         """For a round cut short: the snapshots that it lacks count as the last round's average."""
         return torch.stack(self.snapshots + [self.first] * (BLOCKS - len(self.snapshots))).mean(0)
 
-    def review(self, losses: Tensor) -> Evidence:
+    def review(self, losses: Tensor, earlier_losses: Tensor) -> Evidence:
         """Move the parameters to the round's average, and compare it with the one before."""
         self.move_to(self.average())
         shifts, earlier_shifts = self._shifts()
@@ -57,6 +62,7 @@ class Monitor:
         gain, gain_error = _gain(losses)
         return Evidence(
             skipped=float(losses.isnan().double().mean()),
+            rise=_rise(losses, earlier_losses),
             gain=gain,
             gain_error=gain_error,
             largest_shift=abs(largest),
@@ -71,7 +77,7 @@ class Monitor:
         parts = net.split([tensor.numel() for tensor in self.tensors])
         steps = stride * (len(self.snapshots) - 1)
         named = zip(self.trainer.parameters, parts, strict=True)
-        return {name: float(part.max()) / steps for name, part in named if len(part)}
+        return {name: float(part.max()) / steps for name, part in named if len(part) and name != STRETCH}
 
     def state_dict(self) -> dict[str, Any]:
         return {"snapshots": self.snapshots, "first": self.first, "last": self.last}
@@ -97,6 +103,13 @@ class Monitor:
             old_shifts = torch.zeros_like(shifts)
         self.last = [means, sds, shifts]
         return shifts + 1e6 * first, old_shifts
+
+
+def _rise(losses: Tensor, earlier: Tensor) -> float:
+    now = losses[-len(losses) // 4 :]
+    then = earlier[-len(earlier) // 4 :] if len(earlier) else losses[:5]
+    scatter = (then - then.nanmedian()).abs().nanmedian()
+    return float((now.nanmedian() - then.nanmedian() - 6 * scatter).nan_to_num(0.0))
 
 
 def _gain(losses: Tensor) -> tuple[float, float]:

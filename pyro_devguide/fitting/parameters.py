@@ -13,7 +13,6 @@ from pyro.params.param_store import normalize_param_name
 from torch import Tensor
 
 _NETWORK_RATE = 0.03  # of a weight matrix's own spread
-_RATE = 0.1
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -53,27 +52,37 @@ def network_rates(parameters: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 class Optimiser:
-    """Adam with a rate for each tensor, or the user's optimiser, whose rates are left alone."""
+    """Adam with adaptive rates, or the user's optimiser, whose rates are left alone.
 
-    def __init__(self, parameters: Mapping[str, Tensor], given: PyroOptim | None) -> None:
+    Tensors that start with one rate go on sharing it, which keeps their update one operation.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], rates: Mapping[str, float], given: PyroOptim | None
+    ) -> None:
         self.parameters, self.adaptive = parameters, given is None
         self.networks = network_rates(parameters)
-        self.rates = {name: self.networks.get(name, _RATE) for name in parameters}
+        self.rates = {**rates, **self.networks}
         self.boosts = dict.fromkeys(parameters, 1.0)
-        self._first_rates = {normalize_param_name(name): rate for name, rate in self.rates.items()}
-        self.optim = given or Adam(functools.partial(_first_options, self._first_rates))
+        first = {normalize_param_name(name): rate for name, rate in self.rates.items()}
+        self.optim = given or Adam(functools.partial(_first_options, first))
 
     def adapt(self, factor: float, speeds: Mapping[str, float]) -> None:
         """Scale the rates by ``factor``, and speed up tensors that still have far to go.
 
-        ``speeds`` holds each tensor's largest recent movement per step. Adam moves by about its
-        rate at most, so a tensor that keeps near that limit is held back by it.
+        ``speeds`` holds tensors' largest recent movement per step. Adam moves by about its rate at
+        most, so a tensor that keeps near that limit is held back by it.
         """
-        for name, options in self._options().items():
-            if name in speeds and name not in self.networks:
-                change = 4.0 if speeds[name] > 0.4 * options["lr"] else 0.5
-                self.boosts[name] = max(1.0, self.boosts[name] * change)
-            options["lr"] = factor * self.rates[name] * self.boosts[name]
+        options = self._options()
+        hurried = {
+            self.rates[name]
+            for name in options.keys() & speeds.keys() - self.networks.keys()
+            if speeds[name] > 0.5 * options[name]["lr"]
+        }
+        for name, group in options.items():
+            change = 3.0 if self.rates[name] in hurried else 0.3
+            self.boosts[name] = max(1.0, self.boosts[name] * change)
+            group["lr"] = factor * self.rates[name] * self.boosts[name]
 
     @property
     def boosted(self) -> bool:
@@ -108,4 +117,4 @@ class Optimiser:
 
 
 def _first_options(rates: Mapping[str, float], name: str) -> dict[str, float]:
-    return {"lr": rates.get(name, _RATE)}
+    return {"lr": rates.get(name, 0.01)}

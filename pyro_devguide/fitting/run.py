@@ -20,6 +20,7 @@ from pyro_devguide.fitting.trainers import Trainer
 from pyro_devguide.svi import BlockSVI
 
 _LONGEST_BLOCK = 200
+_STEEP = 20.0  # nats gained in half a round
 _MOST_FAILURES = 4  # rounds in a row
 
 
@@ -31,7 +32,7 @@ class Run:
 
     def __init__(self, trainer: Trainer, optimizer: PyroOptim | None, streams: Streams) -> None:
         self.trainer, self.streams, data = trainer, streams, trainer.data
-        self.optimiser = Optimiser(trainer.parameters, optimizer)
+        self.optimiser = Optimiser(trainer.parameters, trainer.rates(), optimizer)
         self.monitor = Monitor(trainer, self.optimiser.networks, streams)
         self.svi = BlockSVI(data.model, trainer.training_guide, self.optimiser.optim, trainer.loss)
         weights = sum(trainer.parameters[name].numel() for name in self.optimiser.networks)
@@ -47,6 +48,7 @@ class Run:
         """The mean loss of the last whole round."""
         self.stopped = False
         self._round_start = 0
+        self._good_losses = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._past_losses: list[Tensor] = []
         self._round_losses: list[Tensor] = []
 
@@ -97,6 +99,7 @@ class Run:
             step=self.step,
             round_start=self._round_start,
             losses=self.losses(),
+            good_losses=self._good_losses,
             schedule=dataclasses.asdict(self.schedule),
             trainer=self.trainer.state_dict(),
             optimiser=self.optimiser.state_dict(),
@@ -109,6 +112,7 @@ class Run:
         self.monitor.load_state_dict(state["monitor"])
         self.schedule = Schedule(**state["schedule"])
         self.step, self._round_start = state["step"], state["round_start"]
+        self._good_losses = state["good_losses"]
         self._past_losses = [state["losses"][: self._round_start]]
         self._round_losses = [state["losses"][self._round_start :]]
 
@@ -116,18 +120,25 @@ class Run:
         """The one place where training looks at its own numbers."""
         monitor, schedule = self.monitor, self.schedule
         losses = torch.cat([block.cpu().double() for block in self._round_losses])
+        evidence = monitor.review(losses, self._good_losses)
         speeds = monitor.speeds(schedule.stride)
-        verdict = schedule.judge(monitor.review(losses))
+        verdict = schedule.judge(evidence)
         if schedule.failures == _MOST_FAILURES:
             self._fail()
-        if verdict != "stationary":
-            monitor.move_to(monitor.snapshots[-1])
+
+        went_wrong = verdict in ("failing", "rising")
+        if went_wrong:
+            monitor.retreat()
+        else:
+            self._good_losses = losses
+            if verdict != "stationary":  # The average lags behind iterates that are on their way.
+                monitor.move_to(monitor.snapshots[-1])
         self.trainer.settle()
         if verdict == "failing":
             self.trainer.shrink()
-        if verdict in ("failing", "falling"):
+        if went_wrong or (verdict == "falling" and evidence.gain > _STEEP):
             self.optimiser.forget()
-        self.optimiser.adapt(schedule.rate, speeds)
+        self.optimiser.adapt(schedule.rate, speeds if verdict in ("falling", "drifting") else {})
         schedule.converged &= not self.optimiser.boosted
         monitor.begin_round()
         self.checked_loss = float(losses.nanmean())

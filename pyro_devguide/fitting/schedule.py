@@ -17,7 +17,9 @@ from typing import Literal, NamedTuple
 BLOCKS = 10
 """Snapshots in a round."""
 
-Verdict = Literal["failing", "falling", "drifting", "stationary"]
+_SETBACK = 5.0  # nats
+
+Verdict = Literal["failing", "rising", "falling", "drifting", "stationary"]
 
 
 class Evidence(NamedTuple):
@@ -25,6 +27,8 @@ class Evidence(NamedTuple):
 
     skipped: float
     """The share of steps that were not finite."""
+    rise: float
+    """How much worse the typical loss is than a round ago, beyond its scatter then."""
     gain: float
     """The fall in the mean loss from the first half of the round to the second."""
     gain_error: float
@@ -58,26 +62,28 @@ class Schedule:
         """Take in a round, and set the rate and length of the next."""
         verdict = self._verdict(evidence)
         self.failures = self.failures + 1 if verdict == "failing" else 0
-        self.halvings += verdict in ("failing", "stationary")
+        self.halvings += verdict in ("failing", "rising", "stationary")
         self.stationary = verdict == "stationary"
         self.converged = (
             self.stationary
             and self.halvings >= self.least_halvings
             and evidence.typical_shift <= self.tolerance
-            and evidence.largest_shift <= 3 * self.tolerance
+            and evidence.largest_shift <= 4 * self.tolerance
         )
         if self.stationary:
             # A lower rate must not pass for convergence, so slow iterates get twice the time.
             self.stride = math.ceil(self.stride * (2.0 if evidence.straightness > 0.2 else 1.4))
-        elif verdict != "failing":
+        elif verdict in ("falling", "drifting"):
             self.stride = math.ceil(self.stride * 1.15)
         return verdict
 
     def _verdict(self, evidence: Evidence) -> Verdict:
         if evidence.skipped > 0.5:
             return "failing"
+        if evidence.rise > _SETBACK:
+            return "rising"
         if evidence.gain > 2.5 * evidence.gain_error + self.negligible_gain:
             return "falling"
-        if evidence.persistence > 0.4 and evidence.largest_shift > 3 * self.tolerance:
+        if evidence.persistence > 0.4 and evidence.largest_shift > 4 * self.tolerance:
             return "drifting"
         return "stationary"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from pyro_devguide.fitting.parameters import assign, flatten
 DENSE_LIMIT = 500
 """The most latent values for which a square matrix is ever formed."""
 
+_ELBO = attrgetter("elbo")
 _MOST_MODES = 4
 _TIE = 0.5  # nats. Among modes this close, as under label switching, the first guess's wins.
 
@@ -29,6 +31,13 @@ class Candidate(NamedTuple):
     anchor: Anchor
 
 
+class Mode(NamedTuple):
+    candidate: Candidate
+    point: Tensor
+    root: Tensor
+    """The Laplace covariance's Cholesky factor or, for a large model, the sds."""
+
+
 class Search:
     """Moves a Gaussian to the best start found. ``width`` points are cheap to evaluate at once."""
 
@@ -38,33 +47,34 @@ class Search:
 
     def run(self, guesses: Tensor) -> list[Candidate]:
         """Start from the Gaussian as it is and from ``guesses``. Return the modes that were met."""
-        candidates = [self._rate(self.gaussian.current())]
-        scales = scales_at(self._potential, guesses)
-        # Far from the mode the curvature says little, so it may shrink steps but not grow them.
-        scales = torch.minimum(scales, 1 + guesses.abs())
-        descent = minimise(self._rescaled(guesses, scales), torch.zeros_like(guesses), 200)
+        # Far from the mode the curvature says little, so no scale may exceed the point's own.
+        scales = torch.minimum(scales_at(self._potential, guesses), 1 + guesses.abs())
+        objective = _rescale(self._potential, guesses, scales)
+        descent = minimise(objective, torch.zeros_like(guesses), 96)
         ends, values = guesses + scales * descent.points, descent.values.tolist()
         values[0] -= _TIE
         order = sorted(range(len(values)), key=values.__getitem__)
 
-        modes: list[Candidate] = []
-        roots: list[tuple[Tensor, Tensor]] = []
-        for row in order:
-            hopeless = not values[row] < values[order[0]] + 20 + self.gaussian.size
-            if hopeless or len(modes) == _MOST_MODES:
-                break
-            if not any(_is_near(ends[row], *known) for known in roots):
-                roots.append(self._polish(ends[row]))
-                modes.append(self._rate(self.gaussian.approximate(*roots[-1])))
-
         # In a funnel the mode is far from the mass, and a point on the way there does better.
         rows = sorted({0, order[0]})
         waypoints = torch.cat([(guesses + scales * points)[rows] for points in descent.path])
-        for point, sds in zip(waypoints, scales_at(self._potential, waypoints), strict=True):
-            candidates.append(self._rate(self.gaussian.approximate(point, sds)))
-        candidates += [mode._replace(elbo=mode.elbo + _TIE) for mode in modes[:1]] + modes[1:]
-        self.gaussian.move_to(max(candidates, key=lambda each: each.elbo).anchor)
-        return modes
+        spreads = scales_at(self._potential, waypoints)
+        best = self._rate(self.gaussian.current())
+        for anchor in map(self.gaussian.approximate, waypoints, spreads):
+            best = max(best, self._rate(anchor), key=_ELBO)
+
+        modes: list[Mode] = []
+        for row in order:
+            hopeless = not values[row] < values[order[0]] + 20 + self.gaussian.size
+            in_funnel = any(mode.candidate.elbo < best.elbo - 20 for mode in modes[:1])
+            if hopeless or len(modes) == (2 if in_funnel else _MOST_MODES):
+                break
+            if not any(_is_near(ends[row], mode.point, mode.root) for mode in modes):
+                modes.append(self._polish(ends[row]))
+        found = [mode.candidate for mode in modes]
+        favoured = [first._replace(elbo=first.elbo + _TIE) for first in found[:1]]
+        self.gaussian.move_to(max([best, *favoured, *found], key=_ELBO).anchor)
+        return found
 
     def tune(self, parameters: Sequence[Tensor]) -> None:
         """Raise the ELBO on fixed noise over the model's own parameters and the Gaussian's mean.
@@ -99,32 +109,32 @@ class Search:
             gradients += _gradients(potential.sum(), [chunk])
         return torch.cat(values).to(points), torch.cat(gradients)
 
-    def _rescaled(self, origins: Tensor, scales: Tensor) -> Objective:
-        return _rescale(self._potential, origins, scales)
-
-    def _polish(self, point: Tensor) -> tuple[Tensor, Tensor]:
-        """Alternate whitening and descent until the mode stays put. Return it with its spread."""
+    def _polish(self, point: Tensor) -> Mode:
+        """Alternate whitening and descent, until the point stays put or the ELBO turns down."""
         root = scales_at(self._potential, point[None])[0]
         dense = len(point) <= DENSE_LIMIT
         root = root.diag() if dense else root
-        for _ in range(5):
+        modes: list[Mode] = []
+        arrived = False
+        for _ in range(6):
             if dense:
                 root = root_at(self._potential, point, root)
                 objective = _whiten(self._potential, point, root)
             else:
                 root = scales_at(self._potential, point[None], root[None])[0]
-                objective = self._rescaled(point, root)
-            move = minimise(objective, torch.zeros_like(point)[None], 40 if dense else 200).points[
-                0
-            ]
-            point = point + (root @ move if dense else root * move)
-            if move.abs().max() < 0.3:
+                objective = _rescale(self._potential, point, root)
+            modes.append(Mode(self._rate(self.gaussian.approximate(point, root)), point, root))
+            if arrived or modes[-1].candidate.elbo < modes[0].candidate.elbo - 5:
                 break
-        return point, root
+            start = torch.zeros_like(point)[None]
+            move = minimise(objective, start, 32 if dense else 128).points[0]
+            point = point + (root @ move if dense else root * move)
+            arrived = bool(move.abs().max() < 0.3)
+        return max(reversed(modes), key=lambda mode: mode.candidate.elbo)
 
     @torch.no_grad()
     def _rate(self, anchor: Anchor) -> Candidate:
-        anchor = Anchor(*(part.clone() for part in anchor))
+        anchor = Anchor(*(part.detach().clone() for part in anchor))
         self.gaussian.move_to(anchor)
         points, log_q = self.gaussian.draw(self.noise)
         log_p = torch.cat([self.log_density(chunk) for chunk in points.split(self.width)])

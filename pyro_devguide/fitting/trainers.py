@@ -30,7 +30,7 @@ from pyro_devguide.placement.choice import Request
 from pyro_devguide.svi import SVI
 
 _STEP_ELEMENTS = 2**17  # Up to this much arithmetic, a step's time is mostly overhead.
-_SHIFT, _STRETCH = "dg.fit.shift", "dg.fit.stretch"
+SHIFT, STRETCH = "dg.fit.shift", "dg.fit.stretch"
 
 
 class Trainer:
@@ -60,6 +60,11 @@ class Trainer:
             self.elbo = default_elbo(data.survey, count)
         self.loss = _choosing_rows(data, self.elbo)
         self.sampler = Sampler(data, guide, self.elements)
+
+    def rates(self) -> dict[str, float]:
+        """The first learning rate of each parameter."""
+        known = {SHIFT: 0.1, STRETCH: 0.03} | dict.fromkeys(self.unmeasured, 0.04)
+        return {name: known.get(name, 0.05) for name in self.parameters}
 
     def begin(self) -> None:
         """Find a starting point."""
@@ -147,11 +152,11 @@ class WhitenedTrainer(Trainer):
         self.modes: list[tuple[float, Tensor]] = []
 
         self.close()
-        pyro.param(_SHIFT, self.gaussian.shift)
-        pyro.param(_STRETCH, self.gaussian.stretch)
-        self.parameters = stored([_SHIFT, _STRETCH, *data.survey.parameters])
+        pyro.param(SHIFT, self.gaussian.shift)
+        pyro.param(STRETCH, self.gaussian.stretch)
+        self.parameters = stored([SHIFT, STRETCH, *data.survey.parameters])
         self.gaussian.shift, self.gaussian.stretch = (
-            self.parameters[n] for n in (_SHIFT, _STRETCH)
+            self.parameters[n] for n in (SHIFT, STRETCH)
         )
         self.unmeasured = [name for name in data.survey.parameters if name in self.parameters]
 
