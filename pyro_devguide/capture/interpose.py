@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import overrides
 
 Hook = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -73,6 +75,8 @@ def interposer() -> Iterator[Callable[[Hook, Hook], None]]:
     outer = [mode for stack in _STACKS for mode in stack.modes()]
 
     def start(on_function: Hook, on_operator: Hook) -> None:
+        if "torch._dynamo" in sys.modules:  # Or a compiled submodule would compile the hooks too.
+            exits.enter_context(torch.compiler.set_stance("force_eager"))
         ours = _FunctionMode(on_function), _OperatorMode(on_operator)
         for stack, mode in zip(_STACKS, ours, strict=True):
             # A device context keeps itself at the bottom, whenever it was entered.

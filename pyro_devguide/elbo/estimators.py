@@ -26,6 +26,9 @@ class Draw(NamedTuple):
     relaxed: bool = False  # The gradient flows through the value, and there is no score.
     opposite: Tensor | None = None  # A second value, whose downstream cost is the baseline.
 
+    def detached(self) -> Draw:
+        return self if self.value is None else self._replace(value=self.value.detach())
+
 
 class Estimator(NamedTuple):
     draw: Callable[[Any, Mapping[str, Any]], Draw]

@@ -7,7 +7,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import pyro
 import torch
@@ -16,22 +15,10 @@ from torch import Tensor
 from pyro_devguide.elbo.costs import Cost, total_cost
 from pyro_devguide.elbo.densities import Densities
 from pyro_devguide.elbo.estimators import Draw
-from pyro_devguide.elbo.particle import Particle, running
+from pyro_devguide.elbo.particle import Outcome, running
 from pyro_devguide.elbo.run import Program, Run
 
 _MOST_NAMES = 5
-
-
-class Evidence(NamedTuple):
-    """What is kept of a particle until the step is known to be sound."""
-
-    program: Program
-    costs: list[Cost]
-    draws: Mapping[str, Draw]
-
-    @classmethod
-    def of(cls, particle: Particle) -> Evidence:
-        return cls(particle.program, particle.costs, particle.draws)
 
 
 def non_finite(named: Iterable[tuple[str, Tensor | None]]) -> list[str]:
@@ -53,8 +40,8 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + f" and {more:,} more" * (more > 0)
 
 
-def describe_loss(loss: float, evidence: Sequence[Evidence]) -> str:
-    sites = non_finite(x for item in evidence for cost in item.costs for x in cost.by_site())
+def describe_loss(loss: float, outcomes: Sequence[Outcome]) -> str:
+    sites = non_finite(x for item in outcomes for cost in item.costs for x in cost.by_site())
     if not sites:
         return f"The loss is {loss}: its terms are finite, but their sum overflows. Use float64."
     return (
@@ -63,28 +50,28 @@ def describe_loss(loss: float, evidence: Sequence[Evidence]) -> str:
     )
 
 
-def require_finite(loss: Tensor, evidence: Sequence[Evidence]) -> None:
+def require_finite(loss: Tensor, outcomes: Sequence[Outcome]) -> None:
     """Validate a loss with a single read."""
     if not loss.isfinite():
-        check_step(loss.item(), [], evidence)
+        check_step(loss.item(), [], outcomes)
 
 
 def check_step(
-    loss: float, gradients: Iterable[tuple[str, Tensor]], evidence: Sequence[Evidence]
+    loss: float, gradients: Iterable[tuple[str, Tensor]], outcomes: Sequence[Outcome]
 ) -> None:
     """Raise for a NaN loss or a bad gradient. An infinite loss with a sound gradient only warns."""
     params = non_finite(gradients)
     if math.isnan(loss) or (params and math.isinf(loss)):
-        raise FloatingPointError(describe_loss(loss, evidence))
+        raise FloatingPointError(describe_loss(loss, outcomes))
     if params:
-        raise FloatingPointError(_describe_gradient(params, evidence))
+        raise FloatingPointError(_describe_gradient(params, outcomes))
     if math.isinf(loss):
-        warnings.warn(describe_loss(loss, evidence), RuntimeWarning, stacklevel=3)
+        warnings.warn(describe_loss(loss, outcomes), RuntimeWarning, stacklevel=3)
 
 
-def _describe_gradient(params: Sequence[str], evidence: Sequence[Evidence]) -> str:
+def _describe_gradient(params: Sequence[str], outcomes: Sequence[Outcome]) -> str:
     message = f"The gradient of {_listed([repr(name) for name in params])} is not finite."
-    for item in evidence:
+    for item in outcomes:
         # The search runs the user's program again; its failure must not hide the finding.
         with suppress(Exception), pyro.poutine.block(), pyro.validation_enabled(False):
             if origin := _origin(item.program, item.draws):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from pyro_devguide.elbo.baselines import (
     leave_one_out_along,
     subtract_baselines,
 )
-from pyro_devguide.elbo.costs import total_cost
+from pyro_devguide.elbo.costs import Cost, total_cost
 from pyro_devguide.elbo.densities import Densities, sample_sites
 from pyro_devguide.elbo.downstream import downstream_costs
 from pyro_devguide.elbo.estimators import Draw
@@ -36,10 +36,19 @@ def running(
         yield Run(program, Tracker(start), scored, given)
 
 
+class Outcome(NamedTuple):
+    """A particle's loss, with what it takes to explain a fault in it or in its gradient."""
+
+    loss: Tensor
+    costs: list[Cost]
+    program: Program
+    draws: Mapping[str, Draw]
+
+
 class Particle:
     """One run of a program. With vectorised particles, one run holds them all.
 
-    ``loss`` is the sum of ``costs``. With ``corrections()`` added, its gradient is the estimate.
+    With ``corrections()`` added, the gradient of ``outcome.loss`` is the estimate.
     """
 
     def __init__(self, program: Program, gradients: bool = True) -> None:
@@ -47,9 +56,11 @@ class Particle:
             run.execute()
             stick = gradients and program.options["sticking_the_landing"]
             densities = Densities(run, _at_fixed_parents(run) if stick else None)
-        self.program, self.params, self.draws = program, run.params, run.draws()
-        self.costs = [cost.reduced() for cost in densities.costs]
-        self.loss = total_cost(self.costs)
+        costs = [cost.reduced() for cost in densities.costs]
+        if not gradients:  # No backward pass will free the graph.
+            costs = [cost._replace(value=cost.value.detach()) for cost in costs]
+        self.outcome = Outcome(total_cost(costs), costs, program, run.draws() if gradients else {})
+        self.params = run.params
         self.terms: list[ScoreTerm] = []
         self._fixed_draws = densities.fixed_draws
         self._baseline_losses: list[Tensor] = []
@@ -123,7 +134,11 @@ def _opposite_weights(run: Run) -> dict[str, Tensor | None]:
     weights: dict[str, Tensor | None] = {}
     draws = run.draws() if layers else {}
     for layer, opposites in layers.items():
-        kept = {name: draw for name, draw in draws.items() if run.latents[name].layer <= layer}
+        kept = {
+            name: draw.detached()
+            for name, draw in draws.items()
+            if run.latents[name].layer <= layer
+        }
         with torch.no_grad(), running(run.program, opposites, kept | opposites) as other:
             other.tracker.start()
             other.execute()
@@ -148,7 +163,8 @@ def _at_fixed_parents(run: Run) -> dict[str, Any]:
     sites = [site for site in sample_sites(run.guide_trace) if landing.applies(site)]
     if not landing.are_conditional(site["value"] for site in sites):
         return {}
-    with running(run.program, (), run.draws()) as other:
+    fixed = {name: draw.detached() for name, draw in run.draws().items()}
+    with running(run.program, (), fixed) as other:
         other.tracker.start()
         other.execute(guide_only=True)
     if other.has_stray_noise:

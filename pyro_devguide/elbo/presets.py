@@ -19,6 +19,12 @@ class Trace_ELBO(SurrogateELBO):
 class TraceGraph_ELBO(SurrogateELBO):
     """``SurrogateELBO`` as it is: it always weights a site by its downstream costs alone."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Pyro's makes one backward pass, so particles may share a graph built before the step.
+        if self.retain_graph is None and self.num_particles > 1 and not self.vectorize_particles:
+            self.retain_graph = True
+
 
 class TraceMeanField_ELBO(SurrogateELBO):
     """``SurrogateELBO`` with ``analytic_kl=True``."""

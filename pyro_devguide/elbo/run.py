@@ -32,8 +32,8 @@ class Program(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     options: Mapping[str, Any]
+    max_plate_nesting: float
     messenger: GuideMessenger | None = None  # It runs the model itself.
-    max_plate_nesting: float = float("inf")
     particles: Plate | None = None
 
 
@@ -91,7 +91,8 @@ class Run(Messenger):
 
     def execute(self, *, guide_only: bool = False) -> None:
         """Run the program and keep its traces."""
-        guide, model, args, kwargs, _, messenger, *_ = self.program
+        guide, model, args, kwargs, *_ = self.program
+        messenger = self.program.messenger
         with self:
             if messenger is not None:
                 guide(*args, **kwargs)
@@ -175,7 +176,7 @@ class Run(Messenger):
     def draws(self) -> dict[str, Draw]:
         """What another run must be given to repeat this one."""
         return {
-            name: Draw(value.detach(), relaxed=latent.draw.relaxed)
+            name: Draw(value, relaxed=latent.draw.relaxed)
             for name, latent in self.latents.items()
             if torch.is_tensor(value := latent.site["value"])
         }

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import pyro.infer
@@ -22,11 +23,12 @@ from pyro_devguide.elbo.baselines import baseline_options, leave_one_out_across
 from pyro_devguide.elbo.densities import Densities
 from pyro_devguide.elbo.estimators import check_options
 from pyro_devguide.elbo.gradients import PendingGradients
-from pyro_devguide.elbo.particle import Particle, running
+from pyro_devguide.elbo.particle import Outcome, Particle, running
 from pyro_devguide.elbo.run import Program, plates_of
-from pyro_devguide.placement import placed, placed_pair
+from pyro_devguide.placement import placed_pair
 
 _PARTICLES = "num_particles_vectorized"  # Pyro's name for the plate.
+_PARTICLES_PER_READ = 32
 _OPTIONS = (
     "num_particles", "vectorize_particles", "estimator", "temperature", "straight_through",
     "baseline", "sticking_the_landing", "analytic_kl",
@@ -43,6 +45,16 @@ class Nesting:
 
     def is_of(self, model: Any, guide: Any) -> bool:
         return (self.model, self.guide) == (model, guide)  # Bound methods are only ever equal.
+
+
+def _in_batches(outcomes: Iterator[Outcome]) -> Iterator[list[Outcome]]:
+    """Outcomes are kept until their sum is read, so very many particles take several reads."""
+    while batch := list(islice(outcomes, _PARTICLES_PER_READ)):
+        yield batch
+
+
+def _no_guide(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 class SurrogateELBO(pyro.infer.ELBO):
@@ -93,13 +105,12 @@ class SurrogateELBO(pyro.infer.ELBO):
 
     def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """Estimate the loss. If it is not finite, a warning names the site."""
-        losses, evidence = [], []
-        for particle in self._particles(model, guide, args, kwargs, gradients=False):
-            losses.append(particle.loss.detach())
-            evidence.append(faults.Evidence.of(particle))
-        loss = self._mean(losses).item()
-        if not math.isfinite(loss):
-            warnings.warn(faults.describe_loss(loss, evidence), RuntimeWarning, stacklevel=2)
+        loss = 0.0
+        particles = self._particles(model, guide, args, kwargs, gradients=False)
+        for outcomes in _in_batches(particle.outcome for particle in particles):
+            loss += (share := self._mean([outcome.loss for outcome in outcomes]).item())
+            if not math.isfinite(share):
+                warnings.warn(faults.describe_loss(share, outcomes), RuntimeWarning, stacklevel=2)
         return loss
 
     def differentiable_loss(
@@ -119,30 +130,34 @@ class SurrogateELBO(pyro.infer.ELBO):
             FloatingPointError: If the loss is NaN or a parameter's gradient is not finite. It
                 names the site, and the parameters' ``.grad`` are left as they were.
         """
-        losses, evidence = [], []
+
+        def backward(particle: Particle) -> Outcome:
+            surrogate = self._mean([particle.outcome.loss, *particle.corrections()])
+            pending.watch(particle.params)
+            if surrogate.requires_grad:
+                surrogate.backward(retain_graph=self.retain_graph)
+            return particle.outcome
+
+        loss = 0.0
         with PendingGradients() as pending:
-            for particle in self._particles(model, guide, args, kwargs):
-                surrogate = total([particle.loss, *particle.corrections()])
-                pending.watch(particle.params)
-                if surrogate.requires_grad:
-                    self._mean([surrogate]).backward(retain_graph=self.retain_graph)
-                losses.append(particle.loss.detach())
-                evidence.append(faults.Evidence.of(particle))
-            loss = self._mean(losses)
-            value = total([loss, pending.checksum()]).item()
-            if not math.isfinite(value):
-                value = loss.item()
-                faults.check_step(value, pending.named(), evidence)
-        return value
+            for outcomes in _in_batches(map(backward, self._particles(model, guide, args, kwargs))):
+                share = self._mean([outcome.loss.detach() for outcome in outcomes])
+                value = total([share, pending.checksum()]).item()
+                if not math.isfinite(value):
+                    value = share.item()
+                    faults.check_step(value, pending.named(), outcomes)
+                loss += value
+        return loss
 
     def _surrogate(
         self, model: Callable | None, guide: Callable, args: Sequence, kwargs: Mapping
     ) -> Tensor:
         particles = list(self._particles(model, guide, args, kwargs, torch.is_grad_enabled()))
         corrections = [term for particle in particles for term in particle.corrections()]
-        loss = self._mean([p.loss for p in particles] + [c - c.detach() for c in corrections])
+        outcomes = [particle.outcome for particle in particles]
+        loss = self._mean([x.loss for x in outcomes] + [c - c.detach() for c in corrections])
         if is_validation_enabled():
-            faults.require_finite(loss, [faults.Evidence.of(p) for p in particles])
+            faults.require_finite(loss, outcomes)
         return loss
 
     def _mean(self, losses: list[Tensor]) -> Tensor:
@@ -157,21 +172,14 @@ class SurrogateELBO(pyro.infer.ELBO):
         gradients: bool = True,
     ) -> Iterator[Particle]:
         """Particles come one by one, so that each graph can be freed before the next is built."""
-        messenger = poutine.unwrap(guide)
-        if model is None or not isinstance(messenger, GuideMessenger):
-            messenger = None
-        placed_model, placed_guide = (
-            (None, placed(guide)) if model is None else placed_pair(model, guide)
-        )
-        program = Program(
-            placed_guide,
-            placed_model,
-            args,
-            kwargs,
-            self._options(),
-            messenger,
-            self.max_plate_nesting,
-        )
+        program = Program(guide, model, args, kwargs, self._options(), self.max_plate_nesting)
+        if model is None:
+            program = program._replace(guide=placed_pair(guide, _no_guide)[0])
+        else:
+            placed_model, placed_guide = placed_pair(model, guide)
+            program = program._replace(model=placed_model, guide=placed_guide)
+            if isinstance(messenger := poutine.unwrap(guide), GuideMessenger):
+                program = program._replace(messenger=messenger)
         if self.vectorize_particles:
             yield self._vectorised(program, model, guide, gradients)
             return

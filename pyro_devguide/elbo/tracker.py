@@ -8,17 +8,16 @@ that read a tensor without running an operator on it.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.nn.functional import one_hot
 
 from pyro_devguide.capture import interpose
+from pyro_devguide.capture.origins import in_validation
 from pyro_devguide.elbo.ancestry import Ancestry, union
 
 _READS = {
@@ -29,11 +28,6 @@ _READS = {
 _COPIES = {
     torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new, Tensor.__deepcopy__
 }  # fmt: skip
-_VALIDATION = {
-    Distribution.__init__.__code__,
-    Distribution._validate_sample.__code__,
-    ScaleMessenger.__init__.__code__,
-}
 _SHAPE_ONLY = {
     "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_empty",
     "new_zeros", "new_ones", "new_full",
@@ -75,13 +69,6 @@ def _storage(tensor: Tensor) -> Any:
         return None
 
 
-def _is_validating() -> bool:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code not in _VALIDATION:
-        frame = frame.f_back
-    return frame is not None
-
-
 class Tracker:
     """Dependence on marked tensors. It costs nothing until ``start`` is called.
 
@@ -92,7 +79,7 @@ class Tracker:
     def __init__(self, start_hooks: Callable[[interpose.Hook, interpose.Hook], None]) -> None:
         self.escaped: Ancestry | None = None
         self.random_calls = 0
-        self._start_hooks, self._started, self._indexing = start_hooks, False, False
+        self._start_hooks, self._started, self._reads_are_internal = start_hooks, False, False
         self._storages: WeakKeyDictionary[Any, Ancestry | None] = WeakKeyDictionary()
         # table[z] depends on z although the storage it views does not. Tensors are kept alive
         # here so that their ids stay theirs.
@@ -135,14 +122,18 @@ class Tracker:
             self._mark(result, sites, as_view=True)
 
     def _escape(self, sites: Ancestry | None) -> None:
-        if sites is not None and not _is_validating():
+        if sites is not None and not in_validation():
             self.escaped = union(self.escaped, sites)
 
     def _on_operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         traits = _traits(op)
         self.random_calls += traits.random
-        if traits.shape_only or (traits.view and not self._views):
+        # In inference mode, reshape() and to() arrive whole: declared as views, they may copy.
+        view = traits.view and (
+            not isinstance(result, Tensor) or _storage(result) is _storage(args[0])
+        )
+        if traits.shape_only or (view and id(args[0]) not in self._views):
             return result
         sites = self.ancestry(*args, *kwargs.values())
         if sites is None:
@@ -150,18 +141,18 @@ class Tracker:
         if op is _INDEX:  # Only boolean masks decide the shape of the result.
             masks = [i for i in _tensors(args[1]) if i.dtype in (torch.bool, torch.uint8)]
             self._escape(self.ancestry(masks))
-        elif traits.reveals and not self._indexing:
+        elif traits.reveals and not self._reads_are_internal:
             self._escape(sites)
-        if traits.view and id(args[0]) not in self._views:
-            return result
         written = [args[i] if i < len(args) else kwargs.get(key) for i, key in traits.written]
         for tensor in _tensors((result, written)):
-            self._mark(tensor, sites, as_view=traits.view)
+            self._mark(tensor, sites, as_view=view)
         return result
 
     def _on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is Tensor.__getitem__ or func is Tensor.__setitem__:
             return self._index(func, args)
+        if func is one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) != -1:
+            return self._call_reading_internally(func, args, kwargs)  # It only checks the range.
         if func in _READS:
             self._escape(self.ancestry(args[0]))
         result = func(*args, **kwargs)
@@ -169,6 +160,13 @@ class Tracker:
         if copies:
             self._pass_on(self.ancestry(*args, *kwargs.values()), result)
         return result
+
+    def _call_reading_internally(self, func: Any, args: Sequence[Any], kwargs: dict) -> Any:
+        self._reads_are_internal = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._reads_are_internal = False
 
     def _index(self, func: Any, args: Sequence[Any]) -> Any:
         """Torch reads a 0-dim index as a number, but the number never reaches the program."""
@@ -181,11 +179,7 @@ class Tracker:
         sites = self.ancestry(key)
         if sites is None:
             return func(*args)
-        self._indexing = True
-        try:
-            result = func(*args)
-        finally:
-            self._indexing = False
+        result = self._call_reading_internally(func, args, {})
         if result is None:
             self._mark(args[0], sites)
         else:

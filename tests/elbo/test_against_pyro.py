@@ -167,3 +167,16 @@ def test_gradients_add_up_over_calls():
     pyro.set_rng_seed(0)
     dg.SurrogateELBO().loss_and_grads(model, guide)
     torch.testing.assert_close(pyro.param("loc").unconstrained().grad, 2 * once["loc"])
+
+
+def test_many_sequential_particles():
+    expected = step(infer.Trace_ELBO(40), model, guide)
+    assert_same(step(dg.Trace_ELBO(40), model, guide), expected)
+    assert step(dg.Trace_ELBO(40), model, guide, by="loss")[0] == pytest.approx(expected[0], 1e-5)
+
+
+def test_tracegraph_particles_may_share_a_graph():
+    leaf = torch.tensor(0.0, requires_grad=True)
+    shared = leaf.exp()
+    dg.TraceGraph_ELBO(2).loss_and_grads(lambda: pyro.factor("f", -3 * shared), lambda: None)
+    assert leaf.grad == 3

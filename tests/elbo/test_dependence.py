@@ -57,6 +57,8 @@ TRACKED = {
     "out": written(lambda buffer, z: torch.add(TABLE, z, out=buffer)),
     "foreach": written(lambda buffer, z: torch._foreach_add_([buffer], [z.expand(2)])),
     "function": Doubled.apply,
+    "inference mode": torch.inference_mode()(lambda z: z.to(torch.float64).reshape(1)),
+    "one_hot": lambda z: torch.nn.functional.one_hot(z.long(), 2) * TABLE,
     "vmap": lambda z: torch.vmap(torch.exp)(z[None]),
     "sparse": lambda z: (z + TABLE).to_sparse().to_dense(),
 }
@@ -75,6 +77,7 @@ ESCAPING = {
     "slice": lambda z: torch.tensor(float(len(TABLE[: z.long()]))),
     "mask": lambda z: torch.tensor(float(len(TABLE[TABLE * z > 2]))),
     "scalar mask": lambda z: torch.tensor(float(len(TABLE[z > 0]))),
+    "classes": lambda z: torch.tensor(float(len(torch.nn.functional.one_hot(z.long())))),
     "nonzero": lambda z: torch.tensor(float(len(z[None].nonzero()))),
 }
 
