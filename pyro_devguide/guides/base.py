@@ -220,8 +220,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     @contextmanager
     def _summarising(self) -> Iterator[None]:
-        devices = {place.device for place in self._places().values()}
-        with summaries.summarising(self._device(), *devices), self._taking_all_rows():
+        with summaries.summarising(self._ambient, self._places().values()), self._taking_all_rows():
             yield
 
     def _draws(self, names: Collection[str] | None, args: Any, kwargs: Any) -> Values:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,7 +38,10 @@ class DependentGuide(TransformingGuide):
     def _simplified(self) -> Iterator[None]:
         """Surrounds Pyro's ``_setup_prototype``, which calls the one below."""
         try:
-            yield
+            with warnings.catch_warnings():
+                # Pyro's dependency tracer forks every generator, of which torch warns.
+                warnings.filterwarnings("ignore", ".*fork_rng")
+                yield
         finally:
             self.prototype_trace = vars(self).pop("_real_trace", None)
             self._original_model = None

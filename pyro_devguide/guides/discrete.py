@@ -52,7 +52,11 @@ class AutoDiscreteParallel(autoguide.AutoDiscreteParallel, AutoGuide):
                 if plate.size is not None:
                     probs = periodic_repeat(probs, plate.size, plate.dim - event_dim)
             constraint = prior.arg_constraints["probs"]
-            assign(self, site.key, PyroParam(probs.clone().contiguous(), constraint, event_dim))
+            assign(
+                self,
+                site.key,
+                PyroParam(probs.clone().contiguous(), constraint, site.declared(event_dim)),
+            )
 
     def forward(self, *args: Any, **kwargs: Any) -> Values:
         """Draw or enumerate every site, given the model's arguments."""
@@ -62,7 +66,8 @@ class AutoDiscreteParallel(autoguide.AutoDiscreteParallel, AutoGuide):
         for name, site in visited_sites(self._layout, plates).items():
             family = type(self.prototype_trace.nodes[name]["fn"])
             with within(site, plates):
-                probs = attrgetter(site.key)(self)
+                event_dim = 0 if family is dist.Bernoulli else 1
+                probs = site.take_rows(attrgetter(site.key)(self), plates, event_dim, True)
                 if site.place.dtype.is_floating_point:  # These draws take the dtype of ``probs``.
                     probs = site.place.move(probs)
                 posterior = family(probs, validate_args=False)

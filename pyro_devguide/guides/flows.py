@@ -45,6 +45,19 @@ class AutoNormalizingFlow(autoguide.AutoNormalizingFlow, AutoContinuous):
         move_attributes(self, place.move)
         self._prototype_tensor = torch.zeros((), device=place.device, dtype=place.dtype)
 
+    # Pyro's flows list their first parameter a second time, as ``_prototype_tensor``. Doing the
+    # same lets a ``state_dict`` pass between the two in either direction.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (first := next(self.parameters(), None)) is not None:
+            destination[prefix + "_prototype_tensor"] = first if keep_vars else first.detach()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if self._owner is not None:
+            state_dict.pop(prefix + "_prototype_tensor", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
 
 class AutoIAFNormal(autoguide.AutoIAFNormal, AutoNormalizingFlow):
     """An inverse autoregressive flow. See :class:`AutoContinuous` for the options."""

@@ -86,7 +86,7 @@ class Initializer(InitMessenger):
         value = whole
         if whole.shape != prior.shape():
             if _covers_plates(whole, msg):
-                value = pyro.subsample(whole, event_dim=prior.event_dim)
+                value = pyro.subsample(whole, event_dim=prior.event_dim, infer={"initial": True})
                 msg["initial_rows"] = whole
             value = fill(value, prior.shape(), msg["name"])
         if is_half(place.dtype):

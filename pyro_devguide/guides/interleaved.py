@@ -48,8 +48,11 @@ class _Sites:
 
     keys: Keys = field(default_factory=Keys)
     places: dict[str, Place] = field(default_factory=dict)
+    event_dims: dict[str, int] = field(default_factory=dict)
     fixed: dict[str, tuple[Any, torch.Size]] = field(default_factory=dict)
     """Supports that never change, each with its site's unconstrained shape over whole plates."""
+    select_data: set[str] = field(default_factory=set)
+    """Plates in which the model takes its data with ``pyro.subsample``."""
 
 
 class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
@@ -58,6 +61,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
     See :class:`AutoGuide` for ``device`` and ``dtype``.
     """
 
+    _lazy_groups = ("locs", "scales", "weights")
     _centres: Mapping[str, torch.Tensor] = {}
     """While ``median`` runs the model, the unconstrained value of each site."""
 
@@ -115,7 +119,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
         with torch.no_grad():
             loc = transform.inv(fill(value, torch.Size(shape), name))
         event_dim, sites = transform.domain.event_dim, self._sites
-        loc = self._adjust_plates(loc, event_dim)
+        loc, sites.event_dims[name] = self._adjust_plates(loc, event_dim), event_dim
         sites.places[name] = self._ambient.place_of(place)  # type: ignore[union-attr]
         if not has_bounds(prior.support) and not self._is_amortized():
             sites.fixed[name] = prior.support, self._whole_shape(transform, prior)
@@ -153,7 +157,26 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
         assign(self, f"{group}.{self._sites.keys[name]}", parameter)
 
     def _read(self, name: str, *groups: str) -> tuple[torch.Tensor, ...]:
-        return tuple(attrgetter(f"{group}.{self._sites.keys[name]}")(self) for group in groups)
+        key, event_dim = self._sites.keys[name], self._sites.event_dims[name]
+        values = (attrgetter(f"{group}.{key}")(self) for group in groups)
+        return tuple(self._in_row_order(value, event_dim) for value in values)
+
+    def _in_row_order(self, value: torch.Tensor, event_dim: int) -> torch.Tensor:
+        """Pyro subsamples a parameter only if the indices are fewer than the rows: do the rest."""
+        for frame in get_plates():
+            plate = self.trace.nodes.get(frame.name)
+            if plate is None or not plate["infer"].get("may_reorder") or not frame.vectorized:
+                continue
+            dim = frame.dim - event_dim
+            whole = value.dim() >= -dim and value.size(dim) > 1 and frame.size >= frame.full_size
+            if whole and frame.name not in self._sites.select_data:
+                value = value.index_select(
+                    dim, torch.as_tensor(plate["value"], device=value.device)
+                )
+        return value
+
+    def _pyro_subsample(self, msg: Any) -> None:
+        self._sites.select_data.update(frame.name for frame in msg["cond_indep_stack"])
 
     def _onto_support(self, name: str, prior: Any, transform: Transform, loc: Any) -> torch.Tensor:
         return round_into(transform(loc), widened(prior.support), self._sites.places[name])
@@ -184,7 +207,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
     ) -> Iterator[Callable[[], Values]]:
         """Yield a function that draws once, with all rows of every site that is not ``known``."""
         self._ready(args, kwargs)
-        with summaries.summarising(self._device(), *(p.device for p in self._places().values())):
+        with summaries.summarising(self._ambient, self._places().values()):
             self(*args, **kwargs)
             plates = {
                 frame.name
@@ -226,6 +249,8 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         name, prior = msg["name"], msg["fn"]
+        if site_is_subsample(msg):
+            msg["infer"]["may_reorder"] = msg["value"] is not None
         super()._pyro_sample(msg)
         if name in self._centres:
             value = self._bijection(name, prior)(self._centres[name])

@@ -43,6 +43,8 @@ class Plate:
     explicit: bool
     """Whether the model supplies the indices, with ``subsample=``."""
     device: torch.device | None
+    selects_data: bool = False
+    """Whether the model takes its data with ``pyro.subsample`` rather than with the indices."""
 
     @property
     def subsamples(self) -> bool:
@@ -98,15 +100,30 @@ class Site:
     def _mapped(self, unconstrained: torch.Tensor) -> torch.Tensor:
         return unconstrained if self.transform is None else self.transform(unconstrained)
 
-    def take_rows(self, tensor: torch.Tensor, plates: Mapping[str, Any], event_dim: int) -> Any:
-        """Select from a tensor over whole plates the rows that ``plates`` have drawn."""
+    def declared(self, event_dim: int) -> int | None:
+        """The ``event_dim`` for a parameter. Pyro rejects any within a plate that has no size."""
+        return None if any(plate.size is None for plate in self.plates) else event_dim
+
+    def take_rows(
+        self,
+        tensor: torch.Tensor,
+        plates: Mapping[str, Any],
+        event_dim: int,
+        is_param: bool = False,
+    ) -> torch.Tensor:
+        """Select from a tensor over whole plates the rows that ``plates`` have drawn.
+
+        A parameter that was read within the plates has had this done already, except by a plate
+        whose indices are not fewer than its rows: Pyro takes those to be in order.
+        """
+        done = is_param and self.declared(event_dim) is not None
         for plate in self.plates:
             drawn = plates[plate.name]
-            if (
-                plate.size is not None
-                and plate.dim is not None
-                and drawn.subsample_size < drawn.size
-            ):
+            if drawn.subsample_size < drawn.size:
+                selects = not done
+            else:
+                selects = getattr(drawn, "may_reorder", False) and not plate.selects_data
+            if selects and plate.dim is not None:
                 indices = torch.as_tensor(drawn.indices, device=tensor.device)
                 tensor = tensor.index_select(plate.dim - event_dim, indices)
         return tensor

@@ -39,6 +39,9 @@ class Lifecycle(SelfPlaced, PyroModule):
     """The base of both kinds of guide, ``AutoGuide`` and ``AutoMessenger``."""
 
     _model: Any
+    _ambient: Any
+    _lazy_groups: tuple[str, ...] = ()
+    """For a guide without a name, the attributes under which its parameters will appear."""
     _request = Request()
     _owner: Any = None
     """Set once the parameters exist."""
@@ -71,7 +74,7 @@ class Lifecycle(SelfPlaced, PyroModule):
         return self
 
     def _create_parameters(self, args: Any, kwargs: Any) -> None:
-        owner, stash = store.Owner(), store.Stash(self)
+        owner, stash = store.Owner(), store.Stash(self, self._lazy_groups)
         try:
             # Hidden from outer handlers, so that no parameter takes on a particle dimension.
             with poutine.block(), torch.inference_mode(False), ExitStack() as self._scope:
@@ -86,11 +89,11 @@ class Lifecycle(SelfPlaced, PyroModule):
             else:
                 self._load_pending(self._pending)
         except BaseException:
-            stash.put_back(everything=True)
+            stash.put_back()
             raise
         finally:
             self._scope = None
-        stash.put_back(everything=False)
+        stash.put_back(unless={slot.name for slot in store.slots(self)})
         self._owner, self._pending = owner, None
 
     def _set_up(self, args: Any, kwargs: Any) -> None:

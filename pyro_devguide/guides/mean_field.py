@@ -54,7 +54,7 @@ class AutoNormal(autoguide.AutoNormal, TransformingGuide):
         TransformingGuide._setup_prototype(self, *args, **kwargs)
         self.locs, self.scales = Parameters(), Parameters()
         for site in self._layout.sites.values():
-            loc, event_dim = site.initial.clone(), site.unconstrained_event_dim
+            loc, event_dim = site.initial.clone(), site.declared(site.unconstrained_event_dim)
             scale = torch.full_like(loc, self._init_scale)
             assign(self.locs, site.key, PyroParam(loc, constraints.real, event_dim))
             assign(self.scales, site.key, PyroParam(scale, self.scale_constraint, event_dim))
@@ -71,14 +71,18 @@ class AutoNormal(autoguide.AutoNormal, TransformingGuide):
         """Draw every latent site, given the model's arguments."""
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
+        plates = self._create_plates(*args, **kwargs)
 
         def draw(site: Site) -> torch.Tensor:
+            event_dim = site.unconstrained_event_dim
+            loc, scale = self._get_loc_and_scale(site.name)
+            if site.plates:
+                loc, scale = (site.take_rows(p, plates, event_dim, True) for p in (loc, scale))
             # The model's own validation catches a bad draw, and can name its site.
-            normal = dist.Normal(*self._get_loc_and_scale(site.name), validate_args=False)
-            posterior = normal.to_event(site.unconstrained_event_dim)
+            posterior = dist.Normal(loc, scale, validate_args=False).to_event(event_dim)
             return pyro.sample(site.auxiliary, posterior, infer={"is_auxiliary": True})
 
-        return self._emit(draw, self._create_plates(*args, **kwargs), args, kwargs)
+        return self._emit(draw, plates, args, kwargs)
 
     def _marginals(self, args: Any, kwargs: Any) -> Marginals:
         return {name: self._get_loc_and_scale(name) for name in self._layout.sites}
@@ -118,7 +122,7 @@ class AutoDelta(autoguide.AutoDelta, TransformingGuide):
             per_row = any(bound.numel() > 1 for bound in tensors_in(site.support))
             if not per_row or site.first_value.shape == value.shape:
                 value, constraint = site.transform(value), site.support
-            assign(self, site.key, PyroParam(value, constraint, site.event_dim))
+            assign(self, site.key, PyroParam(value, constraint, site.declared(site.event_dim)))
 
     def _unconstrained(self, site: Site) -> torch.Tensor:
         return attrgetter(site.key + "_unconstrained")(self)

@@ -19,16 +19,18 @@ _NO_PLATES = nullcontext()
 def by_name(created: Any) -> dict[str, Any]:
     """Check and index what ``create_plates`` returned."""
     is_one = isinstance(created, pyro.plate) or not isinstance(created, Iterable)
-    plates = [created] if is_one else list(created)
+    plates: list[Any] = [created] if is_one else list(created)
     if not all(isinstance(plate, pyro.plate) for plate in plates):
         raise TypeError(f"create_plates must return one or more pyro.plate, but gave {created!r}")
+    for plate in plates:
+        plate.may_reorder = True
     return {plate.name: plate for plate in plates}
 
 
 def recreate(plates: Iterable[Plate], rows: Mapping[str, Rows], layout: Layout) -> Any:
     """Build plates that take the model's ``rows``, or without those, as many as at first."""
     keep_draws = any(plate.explicit for plate in layout.plates.values())
-    created = {}
+    created: dict[str, Any] = {}
     for plate in sorted(plates, key=lambda plate: plate.name):
         if plate.size is None:
             created[plate.name] = pyro.plate(plate.name, dim=plate.dim)
@@ -39,6 +41,7 @@ def recreate(plates: Iterable[Plate], rows: Mapping[str, Rows], layout: Layout) 
             if taken.explicit or keep_draws:
                 options["subsample"] = taken.indices
         created[plate.name] = pyro.plate(plate.name, plate.size, dim=plate.dim, **options)
+        created[plate.name].may_reorder = taken is not None and taken.explicit
     return created
 
 

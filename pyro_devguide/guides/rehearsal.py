@@ -163,6 +163,8 @@ def with_all_rows(call: Call, layout: Layout, names: Collection[str] | None) -> 
                 }
                 args, kwargs = map_tensors(lambda t: whole.get(id(t), t), (call.args, call.kwargs))
                 call = call._replace(args=args, kwargs=kwargs)
+                with private_rng(call.ambient.place.device):
+                    call.rehearse(_BatchDetector(layout, partial))
                 partial = _partial_plates(call, layout, names)
     except FAULTS as error:
         raise ValueError(
@@ -175,6 +177,22 @@ def with_all_rows(call: Call, layout: Layout, names: Collection[str] | None) -> 
             "only some. Pass arguments with which it takes them all, in order."
         )
     return call
+
+
+class _BatchDetector(Understudy):
+    """Fails if an observation has fewer rows than its plate."""
+
+    def __init__(self, layout: Layout, plates: Collection[str]) -> None:
+        super().__init__(layout)
+        self.plates = plates
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if not msg["is_observed"] or msg["infer"].get("_deterministic"):
+            return
+        for frame in msg["cond_indep_stack"]:
+            dim = frame.name in self.plates and frame.dim and frame.dim - msg["fn"].event_dim
+            if dim and msg["value"].dim() >= -dim and msg["value"].size(dim) != frame.size:
+                raise ValueError(f"Site {msg['name']!r} observes a part of plate {frame.name!r}")
 
 
 def _partial_plates(call: Call, layout: Layout, names: Collection[str] | None) -> dict[str, Rows]:

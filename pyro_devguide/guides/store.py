@@ -7,7 +7,7 @@ value only if no other guide owns it, which means that the user has put it there
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pyro
@@ -53,12 +53,16 @@ def own_modules(guide: torch.nn.Module) -> Iterator[torch.nn.Module]:
         pending += [m for m in module.children() if not isinstance(m, SelfPlaced)]
 
 
+def _prefix(module: PyroModule) -> str:
+    return module._pyro_name and module._pyro_name + "."
+
+
 def slots(guide: PyroModule) -> Iterator[Slot]:
     """The guide's own parameters, under the names that Pyro gives them."""
     pending = [guide]
     while pending:
         module = pending.pop()
-        prefix, declared = module._pyro_name + ".", module._pyro_params
+        prefix, declared = _prefix(module), module._pyro_params
         for attribute in module._parameters:
             stem = attribute.removesuffix("_unconstrained")
             if stem != attribute and stem in declared:
@@ -79,6 +83,8 @@ def register(guide: PyroModule, owner: Owner) -> None:
     """Put the guide's parameters into the store, whatever it holds now."""
     if is_global():
         for slot in slots(guide):
+            if _OWNERS.get(slot.tensor, owner) is not owner and slot.module is guide:
+                _replace(slot, slot.tensor)  # Pyro took it from the store when it was created.
             _put(slot, owner)
 
 
@@ -88,14 +94,13 @@ def refresh(guide: PyroModule, owner: Owner, claim: bool) -> None:
         return
     stored_params = pyro.get_param_store()._params
     for slot in slots(guide):
-        stored, own = stored_params.get(slot.name), slot.tensor
-        if stored is own:
+        stored = stored_params.get(slot.name)
+        if stored is slot.tensor:
             continue
         if stored is not None and _OWNERS.get(stored, owner) is owner:
             _check_shape(slot, stored)
             # A new parameter, as in Pyro, so that optimisers take up their restored state too.
-            value = Place.of(own).move(stored.detach()).clone()
-            slot.module._parameters[slot.attribute] = torch.nn.Parameter(value, own.requires_grad)
+            _replace(slot, stored)
         elif not claim:
             continue
         _put(slot, owner)
@@ -105,6 +110,11 @@ def mark(guide: PyroModule, owner: Owner) -> None:
     """Record the owner of a guide's parameters, and leave the store alone."""
     for slot in slots(guide):
         _OWNERS[slot.tensor] = owner
+
+
+def _replace(slot: Slot, source: torch.Tensor) -> None:
+    value = Place.of(slot.tensor).move(source.detach()).clone()
+    slot.module._parameters[slot.attribute] = torch.nn.Parameter(value, slot.tensor.requires_grad)
 
 
 def _put(slot: Slot, owner: Owner) -> None:
@@ -129,15 +139,20 @@ def _check_shape(slot: Slot, stored: torch.Tensor) -> None:
 class Stash:
     """The entries under a new guide's name, set aside while the guide creates its own tensors."""
 
-    def __init__(self, guide: PyroModule) -> None:
+    def __init__(self, guide: PyroModule, lazy_groups: Iterable[str]) -> None:
         store = pyro.get_param_store()
         nested = tuple(
             module._pyro_name + "."
             for module in guide.modules()
             if module is not guide and isinstance(module, SelfPlaced)
         )
-        prefix = guide._pyro_name + "."
-        names = [n for n in store if n.startswith(prefix) and not n.startswith(nested)]
+        prefixes = _prefix(guide) or tuple(group + "." for group in lazy_groups)
+        existing = {slot.name for slot in slots(guide)}
+        names = [
+            name
+            for name in store
+            if name in existing or (name.startswith(prefixes) and not name.startswith(nested))
+        ]
         self.params = {name: store._params.pop(name) for name in names}
         self.constraints = {name: store._constraints.pop(name) for name in names}
         for tensor in self.params.values():
@@ -153,10 +168,10 @@ class Stash:
             with torch.no_grad():
                 slot.tensor.copy_(Place.of(slot.tensor).move(stored))
 
-    def put_back(self, everything: bool) -> None:
-        """Return the entries to the store: all, or those that the guide has not replaced."""
+    def put_back(self, unless: Container[str] = ()) -> None:
+        """Return the entries to the store."""
         store = pyro.get_param_store()
-        names = [name for name in self.params if everything or name not in store]
+        names = [name for name in self.params if name not in unless]
         store.set_state(
             {
                 "params": {name: self.params[name] for name in names},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from pyro import poutine
 from torch.overrides import TorchFunctionMode
 
 from pyro_devguide.guides.whole import whole_plates
+from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import FAULTS
 from pyro_devguide.placement.place import Place
 from pyro_devguide.placement.rng import private_rng
@@ -52,7 +53,7 @@ def empirical_quantiles(levels: list[float], draws: torch.Tensor) -> torch.Tenso
 
 
 @contextmanager
-def summarising(*devices: torch.device) -> Iterator[None]:
+def summarising(ambient: Ambient, places: Iterable[Place]) -> Iterator[None]:
     """Draw all rows, unseen by handlers, from a fixed seed and without touching the user's."""
     with (
         torch.no_grad(),
@@ -60,7 +61,8 @@ def summarising(*devices: torch.device) -> Iterator[None]:
         poutine.mask(mask=False),
         pyro.validation_enabled(False),
         whole_plates(),
-        private_rng(*devices, seed=0),
+        ambient.defaults(),
+        private_rng(ambient.place.device, *{place.device for place in places}, seed=0),
     ):
         yield
 

@@ -56,6 +56,13 @@ class _PlateRecorder(Messenger):
         elif not msg["is_observed"]:
             self.sequential.update(f.name for f in msg["cond_indep_stack"] if not f.vectorized)
 
+    def _pyro_subsample(self, msg: Any) -> None:
+        if msg["infer"].get("initial"):  # That was the guide, selecting from a starting value.
+            return
+        for frame in msg["cond_indep_stack"]:
+            if (plate := self.plates.get(frame.name)) is not None:
+                self.plates[frame.name] = dataclasses.replace(plate, selects_data=True)
+
 
 def record(
     model: Callable[..., Any],

@@ -1,0 +1,232 @@
+"""Supports that move or that torch cannot map onto, and summaries over them."""
+
+import math
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from torch.distributions import constraints
+
+import pyro_devguide as dg
+from pyro_devguide.guides.supports import bijection
+from tests.support.guides import (
+    MESSENGERS,
+    close,
+    families,
+    regression,
+    regression_data,
+    same_values,
+    train,
+)
+
+LEVELS = [0.1, 0.5, 0.9]
+
+
+def nested():
+    a = pyro.sample("a", dist.LogNormal(0.0, 1.0))
+    pyro.sample("b", dist.Uniform(0.0, a))
+
+
+def shake(guide, *args):
+    guide.initialize(*args)
+    with torch.no_grad():
+        for parameter in guide.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return guide
+
+
+@families()
+def test_support_follows_another_latent(family):
+    guide = shake(family(nested))
+    with pyro.plate("draws", 200):
+        draws = guide()
+    assert (draws["b"] < draws["a"]).all()
+    assert guide.median()["b"] < guide.median()["a"]
+
+
+@families("normal", "diagonal", "structured", "gaussian", "list")
+def test_density_on_a_moving_support(family):
+    """The importance weights of a model without data have mean one."""
+    guide = family(nested).initialize()
+    for name, parameter in guide.named_parameters():
+        if "scale" in name and "tril" not in name:
+            parameter.data.fill_(2.0)
+    with pyro.plate("draws", 20000):
+        q = poutine.trace(guide).get_trace()
+        p = poutine.trace(poutine.replay(nested, q)).get_trace()
+
+    def log_prob(trace):
+        trace.compute_log_prob()
+        return sum(site["log_prob"] for _, site in trace.iter_stochastic_nodes())
+
+    close((log_prob(p) - log_prob(q)).exp().mean(), 1.0, atol=0.03)
+
+
+def test_mode_on_a_moving_support():
+    """The density is LogNormal(a) / a times N(5 | b, 0.01): b presses against a."""
+
+    def model():
+        a = pyro.sample("a", dist.LogNormal(0.0, 1.0))
+        b = pyro.sample("b", dist.Uniform(0.0, a))
+        pyro.sample("y", dist.Normal(b, 0.1), obs=torch.tensor(5.0))
+
+    guide = dg.AutoDelta(model)
+    train(model, guide, 150, lr=0.3)
+    close(guide.median()["b"], 5.0, atol=0.1)
+
+
+@families("delta", "normal", "multivariate")
+@pytest.mark.parametrize("wrap", [float, torch.tensor, lambda upper: {"upper": upper}])
+def test_support_follows_an_argument(family, wrap):
+    def model(upper):
+        upper = upper["upper"] if isinstance(upper, dict) else upper
+        pyro.sample("u", dist.Uniform(upper - 1, upper))
+
+    guide = family(model).initialize(wrap(1.0))
+    assert 9 < guide(wrap(10.0))["u"] < 10
+    assert 9 < guide.median(wrap(10.0))["u"] < 10
+    assert 0 < guide.median()["u"] < 1
+
+
+@families("delta", "normal", "diagonal", "structured")
+def test_support_follows_the_batch(family):
+    lower = 10 * torch.arange(6.0)
+
+    def model():
+        with pyro.plate("rows", 6, subsample_size=2) as rows:
+            u = pyro.sample("u", dist.Uniform(lower[rows], lower[rows] + 1))
+        return u - lower[rows]
+
+    guide = family(model)
+    for _ in range(3):
+        offset = poutine.replay(model, poutine.trace(guide).get_trace())()
+        assert ((offset > 0) & (offset < 1)).all()
+    close(guide.median()["u"], lower + 0.5, atol=0.5)
+    close(guide.quantiles([0.5])["u"][0], lower + 0.5, atol=0.5)
+
+
+def test_constant_bounds_cost_no_model_run():
+    runs = []
+
+    def model(x, y):
+        runs.append(None)
+        regression(x, y)
+
+    data = regression_data()
+    guide = dg.AutoNormal(model).initialize(*data)
+    runs.clear()
+    guide(*data), guide(), guide.median(), guide.quantiles([0.5])
+    assert not runs
+    assert 0.5 < guide(None, None)["noise"] < 2
+
+
+def test_part_must_come_after_the_site_that_bounds_it():
+    guide = dg.AutoGuideList(nested)
+    guide.append(dg.AutoNormal(poutine.block(nested, expose=["b"])))
+    guide.append(dg.AutoNormal(poutine.block(nested, expose=["a"])))
+    with pytest.raises(ValueError, match="site 'b' depends on 'a'"):
+        guide()
+
+
+@pytest.mark.parametrize("support", [constraints.positive_definite, constraints.lower_cholesky])
+def test_matrix_bijections(support):
+    transform, x = bijection(support), torch.randn(6, dtype=torch.float64)
+    rows, columns = torch.tril_indices(3, 3)
+    jacobian = torch.autograd.functional.jacobian(lambda x: transform(x)[rows, columns], x)
+    assert support.check(transform(x))
+    close(transform.inv(transform(x)), x)
+    close(transform.log_abs_det_jacobian(x, transform(x)), jacobian.slogdet().logabsdet)
+
+
+@pytest.mark.filterwarnings("ignore:Singular sample")
+@families(without=["regressive_messenger", "list"])
+def test_positive_definite_site(family):
+    def model():
+        with pyro.plate("rows", 3):
+            pyro.sample("cov", dist.Wishart(torch.tensor(4.0), torch.eye(2)))
+
+    guide = family(model)
+    assert math.isfinite(train(model, guide, 2, lr=0.01))
+    assert constraints.positive_definite.check(guide.median()["cov"]).all()
+
+
+def awkward():
+    a = pyro.sample("a", dist.LogNormal(0.0, 0.3))
+    pyro.sample("b", dist.Uniform(0.0, a))
+    pyro.sample("p", dist.Dirichlet(torch.ones(3)))
+
+
+@families(without=["regressive_messenger"])
+def test_quantiles_are_the_marginals_of_the_guides_draws(family):
+    guide = shake(family(awkward))
+    state = torch.get_rng_state()
+    quantiles, median = guide.quantiles(LEVELS), guide.median()
+    assert torch.equal(state, torch.get_rng_state())
+    assert constraints.simplex.check(median["p"])
+    with torch.no_grad(), pyro.plate("draws", 20000):
+        draws = guide()
+    for name in ("a", "b", "p"):
+        for level, quantile in zip(LEVELS, quantiles[name], strict=True):
+            assert ((draws[name] < quantile - 1e-6).float().mean(0) < level + 0.02).all()
+            assert ((draws[name] < quantile + 1e-6).float().mean(0) > level - 0.02).all()
+    same_values(guide.quantiles(LEVELS), quantiles)
+
+
+@families("normal", *MESSENGERS)
+def test_quantiles_of_a_model_that_does_not_broadcast(family):
+    def model():
+        a = pyro.sample("a", dist.LogNormal(0.0, 0.1).expand([2]).to_event(1))
+        pyro.sample("b", dist.Uniform(0.0, a.sum()))
+
+    assert (family(model).quantiles(LEVELS)["b"] < 2.6).all()
+
+
+@families("normal", "diagonal", "normal_messenger")
+def test_quantiles_rise_under_a_falling_transform(family):
+    def model():
+        pyro.sample("z", dist.ImproperUniform(constraints.less_than(0.0), (), ()))
+
+    init = dg.init_to_value(values={"z": torch.tensor(-1.0)})
+    quantiles = family(model, init_loc_fn=init, init_scale=1).quantiles([0.1587, 0.8413])["z"]
+    close(quantiles, [-math.e, -1 / math.e], atol=0.06)
+
+
+@families("iaf", "normal", "hierarchical_messenger")
+def test_summaries_from_draws_stay_on_the_device(family, device):
+    def model(one):
+        a = pyro.sample("a", dist.LogNormal(0.0, one))
+        pyro.sample("b", dist.Uniform(0.0, a))
+
+    one = torch.ones((), device=device)
+    guide = family(model)
+    values = [*guide.quantiles(torch.tensor([0.5]), one).values(), *guide.median(one).values()]
+    assert {value.device for value in values} == {device}
+
+
+@pytest.mark.parametrize("levels", [[], [1.5], [float("nan")]])
+def test_bad_levels(levels):
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        dg.AutoNormal(nested).quantiles(levels)
+
+
+def test_laplace_names_a_flat_site():
+    def model():
+        pyro.sample("pinned", dist.Normal(0.0, 1.0))
+        pyro.sample("loose", dist.Normal(0.0, 1.0).mask(False))
+
+    with pytest.raises(ValueError, match="along site 'loose', so"):
+        dg.AutoLaplaceApproximation(model).laplace_approximation()
+
+
+def test_laplace_sums_out_enumerated_sites():
+    """The log density is -z^2 + log cosh(z), whose curvature at the mode is -1."""
+
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        k = pyro.sample("k", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        pyro.sample("y", dist.Normal(z + 2 * k - 1, 1.0), obs=torch.tensor(0.0))
+
+    guide = dg.AutoLaplaceApproximation(model, dg.init_to_feasible).laplace_approximation()
+    close(guide.get_posterior().variance, [1.0], atol=1e-4)
