@@ -97,6 +97,23 @@ def test_a_learned_sparse_side_trains_eagerly(masked):
     assert_close(pyro.param("values").detach(), 0.875 * torch.tensor([1.0, 4.0]))
 
 
+@pytest.mark.filterwarnings("ignore:The fit had not converged")
+def test_fit_stays_captured_and_finds_a_centre():
+    """With squared distances as the cost, the posterior is Gaussian around the rows' mean.
+
+    Falling back to eager steps would warn, and so fail.
+    """
+    rows = random_rows(15, 4, 0.4)
+
+    def model(x):
+        centre = pyro.sample("centre", dist.Normal(rows.new_zeros(1, 4), 1).to_event(2))
+        pyro.factor("cost", -0.5 * dg.cdist(x, centre, squared=True).sum((-1, -2)))
+
+    draws = dg.fit(model, rows.to_sparse(), steps=100).draws(4000)["centre"]
+    assert_close(draws.mean(0)[0], rows.sum(0) / 16, atol=0.025, rtol=0)
+    assert_close(draws.std(0)[0], rows.new_full((4,), 0.25), atol=0.025, rtol=0)
+
+
 def test_the_example_predicts_molecules_that_it_has_not_seen():
     model = runpy.run_path(ROOT / "examples/sparse_rbf.py")["radial_basis"]
     counts = scipy.sparse.load_npz(ROOT / "examples/data/freesolv_fingerprints.npz").toarray()
