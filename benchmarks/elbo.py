@@ -9,6 +9,7 @@ import importlib.util
 import multiprocessing
 import resource
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -102,9 +103,8 @@ def footprint(build: Callable[[int], Callable[[], object]], size: int) -> tuple[
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step = build(size)
     step()
-    start = time.process_time()
-    step()
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return min(timeit.repeat(step, "gc.enable()", time.process_time, 2, 1)), grown
 
 
 def growth() -> Iterator[Figure]:

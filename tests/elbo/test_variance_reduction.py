@@ -163,3 +163,33 @@ def test_flows_stick_the_landing_if_they_can_be_inverted(make):
     for (name, _), part in zip(flow.named_parameters(), score, strict=True):
         key = f"flow$$${name}"
         torch.testing.assert_close(stuck[1][key], plain[1][key] - part, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "AutoNormal",
+        "AutoDiagonalNormal",
+        "AutoMultivariateNormal",
+        "AutoLowRankMultivariateNormal",
+        "AutoIAFNormal",
+        "AutoGaussian",
+        "AutoNormalMessenger",
+        "AutoHierarchicalNormalMessenger",
+    ],
+)
+def test_our_guides_keep_their_mean_gradient_with_other_noise(family):
+    def model():
+        pyro.sample("b", dist.LogNormal(pyro.sample("a", dist.Normal(0.0, 0.1)), 0.1))
+
+    guide = getattr(dg, family)(model)
+    guide()
+
+    def difference(**options):
+        plain, stuck = (
+            step(dg.SurrogateELBO(**options, sticking_the_landing=stick), model, guide)[1]
+            for stick in (False, True)
+        )
+        return max((plain[name] - stuck[name]).abs().max() for name in plain)
+
+    assert difference(**MANY) < 0.05 * difference()
