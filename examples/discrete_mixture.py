@@ -36,7 +36,7 @@ def membership_logits(flipper):
     return slope * flipper + offset
 
 
-def main(steps=400):
+def main(steps=250):
     """Fit the mixture, and return how often its groups agree with the recorded species."""
     with (Path(__file__).parent / "data" / "penguins.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["flipper_length_mm"] != "NA"]
@@ -45,7 +45,7 @@ def main(steps=400):
 
     pyro.set_rng_seed(0)
     optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.1 ** (1 / steps)})
-    svi = dg.SVI(model, guide, optim, dg.SurrogateELBO(), compile=False)
+    svi = dg.SVI(model, guide, optim, dg.SurrogateELBO())
     for _ in range(steps):
         svi.step(flipper)
 

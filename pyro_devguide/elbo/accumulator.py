@@ -34,7 +34,7 @@ def total(added: Iterable[Tensor], subtracted: Iterable[Tensor] = ()) -> Tensor:
             groups[tensor.device, tensor.dtype, bool(negative)].append(tensor)
     sums = []
     for (_, _, negative), group in groups.items():
-        value = torch.stack(group).sum() if len(group) > 1 else group[0]
+        value = torch.stack(group).sum()
         sums.append(-value if negative else value)
     if not sums:
         return torch.zeros(())

@@ -22,7 +22,7 @@ class Draw(NamedTuple):
     """What an estimator made of one site. The defaults describe the score function."""
 
     value: Tensor | None = None  # None leaves the drawing to Pyro.
-    score: Tensor | None = None  # None stands for the log density.
+    score: Tensor | None = None  # With an opposite, it takes the place of the log density.
     relaxed: bool = False  # The gradient flows through the value, and there is no score.
     opposite: Tensor | None = None  # A second value, whose downstream cost is the baseline.
 

@@ -24,7 +24,10 @@ def applies(site: Site) -> bool:
     base = unwrapped(site["fn"])
     if site["is_observed"] or isinstance(base, Delta) or not base.has_rsample:
         return False
-    return site["value"].requires_grad and not _support_may_move(base)
+    try:
+        return site["value"].requires_grad and not _support_may_move(base)
+    except (NotImplementedError, AttributeError):  # It declares no support.
+        return False
 
 
 def _support_may_move(fn: Any) -> bool:

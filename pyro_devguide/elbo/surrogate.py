@@ -108,7 +108,8 @@ class SurrogateELBO(pyro.infer.ELBO):
         loss = 0.0
         particles = self._particles(model, guide, args, kwargs, gradients=False)
         for outcomes in _in_batches(particle.outcome for particle in particles):
-            loss += (share := self._mean([outcome.loss for outcome in outcomes]).item())
+            share = self._mean([outcome.loss for outcome in outcomes]).item()
+            loss += share
             if not math.isfinite(share):
                 warnings.warn(faults.describe_loss(share, outcomes), RuntimeWarning, stacklevel=2)
         return loss
@@ -172,14 +173,7 @@ class SurrogateELBO(pyro.infer.ELBO):
         gradients: bool = True,
     ) -> Iterator[Particle]:
         """Particles come one by one, so that each graph can be freed before the next is built."""
-        program = Program(guide, model, args, kwargs, self._options(), self.max_plate_nesting)
-        if model is None:
-            program = program._replace(guide=placed_pair(guide, _no_guide)[0])
-        else:
-            placed_model, placed_guide = placed_pair(model, guide)
-            program = program._replace(model=placed_model, guide=placed_guide)
-            if isinstance(messenger := poutine.unwrap(guide), GuideMessenger):
-                program = program._replace(messenger=messenger)
+        program = self._program(model, guide, args, kwargs)
         if self.vectorize_particles:
             yield self._vectorised(program, model, guide, gradients)
             return
@@ -192,6 +186,17 @@ class SurrogateELBO(pyro.infer.ELBO):
                 yield particle
         leave_one_out_across(term for particle in waiting for term in particle.terms)
         yield from waiting
+
+    def _program(
+        self, model: Callable | None, guide: Callable, args: Sequence, kwargs: Mapping
+    ) -> Program:
+        rest = args, kwargs, self._options(), self.max_plate_nesting
+        if model is None:  # placed() would give some programs a trial run, with its side effects.
+            return Program(placed_pair(guide, _no_guide)[0], None, *rest)
+        placed_model, placed_guide = placed_pair(model, guide)
+        inner = poutine.unwrap(guide)
+        messenger = inner if isinstance(inner, GuideMessenger) else None
+        return Program(placed_guide, placed_model, *rest, messenger)
 
     def _vectorised(self, program: Program, model: Any, guide: Any, gradients: bool) -> Particle:
         if math.isfinite(self.max_plate_nesting):

@@ -188,3 +188,19 @@ def test_a_long_chain_needs_no_deep_stack():
     finally:
         sys.setrecursionlimit(limit)
     assert shift.grad.isfinite()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_priors_of_python_numbers_follow_the_data(device, dtype):
+    def model(y):
+        z = pyro.sample("z", dist.Bernoulli(0.3))
+        dg.add_cost("number", 1.0)
+        pyro.sample("y", dist.Normal(z * y, 1.0), obs=y)
+        drawn.append(z)
+
+    def guide(y):
+        pyro.sample("z", dist.Bernoulli(logits=pyro.param("logit", lambda: torch.zeros(()))))
+
+    drawn, y = [], torch.ones((), device=device, dtype=dtype)
+    losses = dg.SurrogateELBO().differentiable_loss(model, guide, y), dg.surrogate_loss(model, y)
+    assert {(x.device, x.dtype) for x in (*losses, drawn[-1])} == {(device, dtype)}

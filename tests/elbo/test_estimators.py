@@ -123,6 +123,26 @@ def test_disarm_gives_way_where_the_guide_has_noise_of_its_own():
     torch.testing.assert_close(torch.autograd.grad(loss, logit)[0], loss * (z - noise.sigmoid()))
 
 
+@pytest.mark.parametrize("estimator", ["score_function", "disarm", "gumbel_softmax"])
+def test_guide_messenger_gives_what_a_plain_guide_does(estimator):
+    def posterior(prior):
+        return dist.Bernoulli(logits=prior.logits + pyro.param("shift", torch.tensor(0.3)))
+
+    class Messenger(poutine.guide.GuideMessenger):
+        def get_posterior(self, name, prior):
+            return posterior(prior)
+
+    def chain(make=lambda prior: prior, observe=True):
+        a = pyro.sample("a", make(dist.Bernoulli(logits=THETA[0])))
+        b = pyro.sample("b", make(dist.Bernoulli(logits=2 * a - 1)))
+        if observe:
+            pyro.sample("y", dist.Normal(a + b, 1.0), obs=Y[0])
+
+    elbo = dg.SurrogateELBO(4, estimator=estimator)
+    expected = step(elbo, chain, lambda: chain(posterior, observe=False))
+    assert_same(step(elbo, chain, Messenger(chain)), expected)
+
+
 def test_score_function_may_be_chosen_for_a_continuous_site():
     loc = torch.zeros(20_000, requires_grad=True)
 
