@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from pyro.infer import autoguide
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.util import site_is_subsample
 
-from pyro_devguide.guides import rehearsal, summaries, survey
+from pyro_devguide.guides import rehearsal, summaries, survey, unplaced
 from pyro_devguide.guides.initial import Initializer
 from pyro_devguide.guides.layout import Plate
 from pyro_devguide.guides.lifecycle import Change, Device, DType, Lifecycle
@@ -46,6 +46,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
     _transform_for = staticmethod(bijection)
     _omits_enumerated = True
     _takes_all_rows = False
+    _handover: unplaced.Handover | None = None
     _rewind_seed: int | None = None
     _drawn: Mapping[str, torch.Tensor] = {}
     """While a list of guides runs, what its earlier parts have drawn."""
@@ -137,16 +138,29 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         try:
-            return super()._run(args, kwargs)
+            with self._courier(args, kwargs):
+                return super()._run(args, kwargs)
         finally:
             if self._rewind_seed is not None:
                 seed_rng([self._device()], self._rewind_seed)
                 self._rewind_seed = None
 
+    def _courier(self, args: Any, kwargs: Any) -> Any:
+        """A handler that brings the draws to a model which cannot come to them."""
+        is_internal = self._owner is None or self.master is not None or self._takes_all_rows
+        if is_internal or self._layout is None or self._model is None or self._ambient.forces:
+            return nullcontext()
+        if self._ambient.place == Place.default() or not unplaced.awaits_unplaced_model():
+            return nullcontext()
+        if self._handover is None:
+            call = self._call_of(args, kwargs)._replace(ambient=Ambient(Place.default()))
+            self._handover = unplaced.find_handover(call, self._layout)
+        return unplaced.Courier(self._handover)
+
     def _call_of(self, args: Any, kwargs: Any) -> rehearsal.Call:
         if not args and not kwargs and self._layout.arguments is not None:
             args, kwargs = self._layout.arguments
-        return rehearsal.Call(self._bare_model(), self._ambient, args, kwargs)  # type: ignore[arg-type]
+        return rehearsal.Call(self._bare_model(), self._ambient, args, kwargs)
 
     def _create_plates(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if self.master is not None:
@@ -170,20 +184,20 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
         """Ask the model which rows it will take, unless the first call has already told."""
         layout = self._layout
         names = {plate.name for plate in wanted if plate.size is not None}
-        if not names or self._model is None or (layout.signature and not args and not kwargs):
+        if not names or self._model is None:
             return {}
         if layout.draws_own_rows:
             # The model must draw the same rows again, so the guide leaves the generator there.
             self._rewind_seed = int(torch.randint(2**62, (), device="cpu"))
         subsamples = any(plate.subsamples for plate in wanted)
-        if not subsamples and not self._arguments_differ(args, kwargs, floats=False):
+        is_bare = not args and not kwargs and bool(layout.signature)
+        if not (subsamples or is_bare or self._arguments_differ(args, kwargs, floats=False)):
             return {}
+        call = rehearsal.Call(self._bare_model(), self._ambient, args, kwargs)
         try:
-            return rehearsal.read_rows(
-                self._call_of(args, kwargs), layout, names, self._rewind_seed
-            )
+            return rehearsal.read_rows(call, layout, names, self._rewind_seed)
         except FAULTS:
-            if any(plate.explicit for plate in wanted):
+            if not is_bare and any(plate.explicit for plate in wanted):
                 raise
             return {}  # Pyro's guides can be called with arguments that the model cannot.
 
@@ -246,9 +260,14 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def _all_rows(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Arguments with which the model shows the supports of all rows."""
-        sites = [site for site in self._layout.sites.values() if site.depends_on]
-        explicit = {name for name, plate in self._layout.plates.items() if plate.explicit}
-        if sites and explicit:
+        explicit: set[str] = set()
+        passed: set[str] = set()
+        for site in self._layout.sites.values():
+            around = {plate.name for plate in site.plates if plate.explicit}
+            passed |= around
+            if site.depends_on:  # A random support needs the draws of all sites before it.
+                explicit |= passed if site.is_random else around
+        if explicit:
             return rehearsal.with_all_rows(self._call_of(args, kwargs), self._layout, explicit)[2:]
         return args, kwargs
 

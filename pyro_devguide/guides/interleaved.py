@@ -101,6 +101,12 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
     # Parameters
 
     def _bijection(self, name: str, prior: Any) -> Transform:
+        if prior.has_enumerate_support:
+            raise ValueError(
+                f"{type(self).__name__} cannot draw the discrete site {name!r}, and Pyro cannot "
+                "enumerate under a messenger guide. Mark it for enumeration and use AutoNormal "
+                "(https://pyro.ai/examples/enumeration.html), or override get_posterior for it."
+            )
         with helpful_support_errors({"name": name, "fn": prior}):
             return bijection(widened(prior.support))
 

@@ -19,10 +19,9 @@ from pyro_devguide.guides.layout import Placement
 from pyro_devguide.guides.names import unshared
 from pyro_devguide.placement.ambient import REQUESTED, Ambient
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.placement.evidence import peel, rewrap
+from pyro_devguide.placement.evidence import SelfPlaced, peel, rewrap
 from pyro_devguide.placement.place import Place, is_half, map_tensors
 from pyro_devguide.placement.rng import private_rng
-from pyro_devguide.placement.wrappers import SelfPlaced
 
 Device = torch.device | str | None
 DType = torch.dtype | None
@@ -39,7 +38,6 @@ class Lifecycle(SelfPlaced, PyroModule):
     """The base of both kinds of guide, ``AutoGuide`` and ``AutoMessenger``."""
 
     _model: Any
-    _ambient: Any
     _lazy_groups: tuple[str, ...] = ()
     """For a guide without a name, the attributes under which its parameters will appear."""
     _request = Request()

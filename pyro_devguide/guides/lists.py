@@ -79,12 +79,13 @@ class AutoGuideList(autoguide.AutoGuideList, AutoGuide):
         if self.master is not None or self._layout.arguments is None:
             return super().forward(*args, **kwargs)
         # A support in one part may depend on what an earlier part has drawn.
-        self._drawn = drawn = {}
+        earlier, collector = self._drawn, _Collector()
+        self._drawn = collector.values
         try:
-            with _Collector(drawn):
+            with collector:
                 return super().forward(*args, **kwargs)
         finally:
-            del self._drawn
+            self._drawn = earlier
 
     def _continuous_parts(self) -> list[Any]:
         return [part for part in self if not isinstance(part, autoguide.AutoDiscreteParallel)]
@@ -118,9 +119,9 @@ class AutoGuideList(autoguide.AutoGuideList, AutoGuide):
 
 
 class _Collector(poutine.messenger.Messenger):
-    def __init__(self, values: Values) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.values = values
+        self.values: Values = {}
 
     def _pyro_post_sample(self, msg: Any) -> None:
         self.values[msg["name"]] = msg["value"]

@@ -41,6 +41,11 @@ class Predictive(pyro.infer.Predictive):
         else:
             model, guide = placed_pair(self.model, self.guide)
             subsampled = _subsampled_plates(guide, args, kwargs)
+            if subsampled and getattr(getattr(self.guide, "_layout", None), "draws_own_rows", 0):
+                raise ValueError(
+                    f"The model picks its own rows for plate {min(subsampled)!r}, so they would "
+                    "not match the guide's draws. Pass the indices to it as an argument."
+                )
         stock = pyro.infer.Predictive(
             model, self.posterior_samples, guide, self.num_samples, self.return_sites, self.parallel
         )

@@ -17,8 +17,8 @@ from pyro.params.param_store import param_with_module_name
 from torch.distributions import constraints
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pyro_devguide.placement.evidence import SelfPlaced
 from pyro_devguide.placement.place import Place
-from pyro_devguide.placement.wrappers import SelfPlaced
 
 # Not an attribute of the tensor, which copies and saved files would carry along.
 _OWNERS: Any = WeakIdKeyDictionary()

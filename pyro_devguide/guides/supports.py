@@ -71,7 +71,7 @@ def round_into(value: torch.Tensor, support: Any, place: Place) -> torch.Tensor:
         return place.move(value)
     support, limits = core(support), torch.finfo(place.dtype)
     value = place.working.move(value).clamp(-limits.max, limits.max)
-    if support is constraints.simplex:
+    if isinstance(support, type(constraints.simplex)):
         rounded = place.move(value.clamp(min=limits.tiny))
         largest = torch.zeros_like(value).scatter(-1, value.argmax(-1, keepdim=True), 1.0)
         excess = rounded.float().sum(-1, keepdim=True) - 1

@@ -132,8 +132,9 @@ class TransformingGuide(AutoGuide):
             self._call_of(args, kwargs).rehearse(reader)
         except FAULTS:
             # Pyro's guides can be called with arguments that the model cannot.
-            if any(sites[name].depends_on for name in moving):
-                raise
+            for site in (sites[name] for name in moving - reader.sites.keys()):
+                if site.is_random or (site.depends_on and any(p.subsamples for p in site.plates)):
+                    raise
         return sites | reader.sites
 
     # Summaries

@@ -19,7 +19,7 @@ def whole_plates(names: Container[str] | None = None) -> Iterator[None]:
     original = vars(SubsampleMessenger)["_subsample"]
 
     def subsample(name: str, size: Any, subsample_size: Any, indices: Any, *rest: Any) -> Any:
-        if indices is None and (names is None or name in names):
+        if names is None or name in names:
             subsample_size = None
         return original(name, size, subsample_size, indices, *rest)
 

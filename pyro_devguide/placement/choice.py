@@ -17,7 +17,7 @@ from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.place import Place, is_half
 
 T = TypeVar("T")
-FAULTS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+FAULTS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 Testimony = list[tuple[str, set[Place]]]
 """Pairs of a source and the places that it holds, the weightiest source first."""
 

@@ -32,13 +32,20 @@ _LEAVES = (
 )
 
 
+class SelfPlaced:
+    """A guide that places itself. Once it has run, the model follows its ``_ambient``."""
+
+    _ambient: Any = None
+
+
 @dataclass
 class Evidence:
-    """The places of the tensors found, and the priors that were built ahead of the call."""
+    """The places of the tensors found, the priors built ahead of the call, and our guides."""
 
     parameters: set[Place] = field(default_factory=set)
     data: set[Place] = field(default_factory=set)
     priors: list[Any] = field(default_factory=list)
+    guides: list[SelfPlaced] = field(default_factory=list)
 
     def add(self, tensor: torch.Tensor) -> None:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -78,6 +85,8 @@ def search(*roots: Any) -> Evidence:
             evidence.add(item)
         elif isinstance(item, DISTRIBUTIONS):
             evidence.priors.append(item)
+        elif isinstance(item, SelfPlaced):
+            evidence.guides.append(item)
     return evidence
 
 
@@ -89,6 +98,7 @@ def _walk(roots: Iterable[Any]) -> Iterator[Any]:
             yield item
         elif id(item) not in seen:
             seen[id(item)] = item
+            yield item
             queue.extend(_contents(item))
 
 

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import pyro
@@ -15,18 +16,14 @@ from pyro.poutine.messenger import Messenger
 
 from pyro_devguide.placement.ambient import Ambient, is_being_placed
 from pyro_devguide.placement.choice import FAULTS, Request, gather, nominate, settle
-from pyro_devguide.placement.evidence import peel
+from pyro_devguide.placement.evidence import SelfPlaced, peel, search
 from pyro_devguide.placement.place import Place
 from pyro_devguide.placement.rng import private_rng
 
 Program = Callable[..., Any]
+model_is_placed = ContextVar("model_is_placed", default=False)
+"""True while a guide runs whose model will be placed with it."""
 _VERDICTS: weakref.WeakKeyDictionary[Any, dict[Any, Ambient]] = weakref.WeakKeyDictionary()
-
-
-class SelfPlaced:
-    """A guide that places itself. Once it has run, the model follows its ``_ambient``."""
-
-    _ambient: Ambient | None = None
 
 
 def placed(
@@ -73,24 +70,31 @@ def placed_pair(model: Program, guide: Program) -> tuple[Program, Program]:
     def ambient(args: Any, kwargs: Any) -> Ambient:
         if isinstance(inner, SelfPlaced) and inner._ambient is not None:
             return inner._ambient
+        for part in search(guide).guides:  # A function may wrap a guide that was given a place.
+            if part._ambient is not None and part._ambient.forces:
+                return part._ambient
         return chosen[0] if chosen else choose(model, guide, args, kwargs, Request())
 
     def placed_model(*args: Any, **kwargs: Any) -> Any:
         return ambient(args, kwargs).run(model, args, kwargs)
 
     def placed_guide(*args: Any, **kwargs: Any) -> Any:
-        chosen[:] = [choose(model, guide, args, kwargs, Request())]
-        return chosen[0].run(guide, args, kwargs)
+        token = model_is_placed.set(True)
+        try:
+            if isinstance(inner, SelfPlaced):
+                return guide(*args, **kwargs)
+            chosen[:] = [choose(model, guide, args, kwargs, Request())]
+            return chosen[0].run(guide, args, kwargs)
+        finally:
+            model_is_placed.reset(token)
 
-    if isinstance(inner, SelfPlaced):
+    if isinstance(inner, SelfPlaced) and inner._ambient and inner._ambient.place == Place.default():
         return placed_model, guide
-    if isinstance(inner, Messenger):
-        # Pyro finds a GuideMessenger by unwrapping partials to their second argument.
-        return placed_model, functools.partial(_call_first, placed_guide, inner)
-    return placed_model, placed_guide
+    # Pyro finds a GuideMessenger by unwrapping partials to their second argument.
+    return placed_model, functools.partial(_call_first, placed_guide, inner)
 
 
-def _call_first(fn: Program, _: Messenger, /, *args: Any, **kwargs: Any) -> Any:
+def _call_first(fn: Program, _: Program, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
@@ -118,7 +122,9 @@ def choose(
         with poutine.block(), pyro.validation_enabled(False), private_rng(ambient.place.device):
             ambient.run(model, args, kwargs, witness)
             if guide is not None:
-                ambient.run(guide, args, kwargs)
+                with poutine.trace() as tracer:
+                    ambient.run(guide, args, kwargs)
+                ambient.run(poutine.replay(model, tracer.trace), args, kwargs, witness)
 
     verdicts: dict[Any, Ambient] = {}
     inner = peel(model)[1]

@@ -230,3 +230,18 @@ def test_laplace_sums_out_enumerated_sites():
 
     guide = dg.AutoLaplaceApproximation(model, dg.init_to_feasible).laplace_approximation()
     close(guide.get_posterior().variance, [1.0], atol=1e-4)
+
+
+def test_bounds_held_by_the_model_allow_any_call_that_pyro_allows():
+    lower = torch.zeros(())
+
+    def model(x):
+        w = pyro.sample("w", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        mean = x @ w
+        return mean + pyro.sample("u", dist.Uniform(lower, 1.0))
+
+    guide = dg.AutoNormal(model).initialize(torch.ones(3, 2))
+    assert guide(None)["u"].shape == ()
+    lower.fill_(0.9)
+    with pyro.plate("draws", 7):
+        assert (guide(torch.ones(3, 2))["u"] > 0.9).all()

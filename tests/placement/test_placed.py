@@ -14,7 +14,7 @@ from pyro.nn import PyroModule, PyroSample
 
 import pyro_devguide as dg
 from pyro_devguide.placement import placed_pair
-from tests.support.guides import regression, regression_data, train
+from tests.support.guides import guide_list, regression, regression_data, train
 
 F32, F64 = torch.float32, torch.float64
 
@@ -192,3 +192,43 @@ def test_default_place_runs_the_model_once():
 
     train(model, by_hand, 1, torch.ones(3))
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize("family", [dg.AutoNormal, dg.AutoMultivariateNormal, guide_list])
+def test_model_that_converts_by_itself_still_runs_under_pyros_elbo(family, device):
+    def model(x, y):
+        w = pyro.sample("w", dist.MultivariateNormal(torch.zeros(2), torch.eye(2)))
+        w = (w @ torch.eye(2)).to(x)
+        with pyro.plate("rows", 3, subsample_size=2) as rows:
+            shift = pyro.sample("shift", dist.Normal(torch.zeros(3)[rows], 1.0)).to(x)
+            pyro.sample("y", dist.Normal((x[rows] * w).sum(-1) + shift, 1.0), obs=y[rows])
+
+    guide, data = family(model), regression_data(device, F64)
+    for elbo in (pyro.infer.Trace_ELBO(), dg.Trace_ELBO()):
+        before = [p.detach().clone() for p in guide.initialize(*data).parameters()]
+        train(model, guide, 1, *data, elbo=elbo)
+        assert not torch.equal(before[0], next(guide.parameters()))
+    assert pyro.infer.Predictive(model, guide=guide, num_samples=1)(*data)["w"].dtype == F32
+    assert place(guide(*data)["w"]) == (device, F64)
+
+
+def test_function_around_a_guide_that_was_given_a_place(device):
+    def model():
+        pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+
+    guide = dg.AutoNormal(model, device=device, dtype=F64)
+    assert place(dg.Trace_ELBO().differentiable_loss(model, lambda: guide())) == (device, F64)
+
+
+def test_hand_written_guide_that_cannot_follow_keeps_working():
+    start = torch.zeros(2)
+
+    def model(y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+        pyro.sample("y", dist.Normal(torch.ones(3, 2) @ w, 1.0).to_event(1), obs=y)
+
+    def guide(y):
+        pyro.sample("w", dist.Normal(pyro.param("loc", start), 1.0).to_event(1))
+
+    with pytest.warns(UserWarning, match="as in Pyro"):
+        train(model, guide, 1, torch.ones(3, dtype=F64))
