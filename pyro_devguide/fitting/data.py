@@ -84,8 +84,8 @@ class Data:
     def parts(self) -> Iterator[Part]:
         yield Part(1.0, ())
 
-    def random_part(self) -> tuple[Tensor, ...]:
-        """The tensors for one step, drawn on the device."""
+    def next_part(self) -> tuple[Tensor, ...]:
+        """The tensors for the next step, made on the device."""
         return ()
 
     @contextmanager
@@ -109,8 +109,8 @@ class Data:
 class Subsampled(Data):
     """A model whose plates have a ``subsample_size``, with the indices chosen here.
 
-    A minibatch is a window on one shuffle of the rows. That costs time in proportion to the batch,
-    where a plate would shuffle all the rows at every step.
+    A minibatch is the next window on one shuffle of the rows. That costs time in proportion to the
+    batch, and the errors of the batches cancel over each pass, which independent draws' would not.
     """
 
     def __init__(self, model: Program, call: Call, survey: Survey, streams: Streams) -> None:
@@ -121,6 +121,11 @@ class Subsampled(Data):
             self.orders = [
                 torch.randperm(n, device="cpu").to(survey.devices[-1]) for n, _ in self.sizes
             ]
+        self.cursor = self.orders[0].new_zeros(1)
+
+    def take(self, svi: BlockSVI, step: int, count: int) -> Tensor:
+        self.cursor.fill_(step * self.sizes[0][1])
+        return super().take(svi, step, count)
 
     @property
     def sweepable(self) -> bool:
@@ -136,10 +141,14 @@ class Subsampled(Data):
             tensors = tuple(tensor for part in crossed for tensor in part.tensors)
             yield Part(math.prod(part.weight for part in crossed), tensors)
 
-    def random_part(self) -> tuple[Tensor, ...]:
+    def next_part(self) -> tuple[Tensor, ...]:
         tensors: list[Tensor] = []
         for order, (rows, size) in zip(self.orders, self.sizes, strict=True):
-            start = torch.randint(rows, (1,), device=order.device)
+            if tensors:  # Plates that advanced together would meet in only some pairs of rows.
+                start = torch.randint(rows, (1,), device=order.device)
+            else:
+                start = self.cursor.clone()
+                self.cursor.add_(size)
             indices = order[(start + torch.arange(size, device=order.device)) % rows]
             tensors += indices, torch.ones(size, dtype=torch.bool, device=order.device)
         return tuple(tensors)

@@ -146,7 +146,7 @@ def whitened_loss(
             pyro.param(name)
         points, log_q = gaussian.draw(gaussian.noise(particles, paired=True))
         data = density.data
-        part = data.random_part()
+        part = data.next_part()
         if data.fixed_call and density.many.recordable:
             (log_p,) = density.many(particles, [points], part)
         else:

@@ -53,6 +53,8 @@ def diagnose(run: Run, sampler: Sampler) -> Diagnosis:
 
     log_weights, values = weighed
     finite = log_weights.isfinite()
+    if not finite.any():
+        run.fail()
     elbo = float(log_weights[finite].mean())
     weights, k = psis.smooth(log_weights)
     if values.shape[1] and (values == values[0]).all():

@@ -165,7 +165,8 @@ class FitResult:
             converged=int(self.converged),  # netCDF has no booleans.
             reliable=int(self.reliable),
         )
-        return xr.DataTree.from_dict({"posterior": posterior, **groups})
+        groups = {"posterior": posterior, **groups}
+        return xr.DataTree.from_dict({key: tables.without_slashes(g) for key, g in groups.items()})
 
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         """Plot the losses, on ``ax`` or on a new figure."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from pyro.optim import PyroOptim
@@ -88,7 +88,7 @@ class Run:
         """Move to the best estimate so far. Training cannot go on from there, so save first."""
         recent = self.losses()[-BLOCKS * self.schedule.stride :]
         if len(recent) >= 5 and recent.isnan().all():
-            self._fail()
+            self.fail()
         if self.schedule.stationary:
             self.monitor.move_to(self.monitor.average_so_far())
 
@@ -124,7 +124,7 @@ class Run:
         speeds = monitor.speeds(schedule.stride)
         verdict = schedule.judge(evidence)
         if schedule.failures == _MOST_FAILURES:
-            self._fail()
+            self.fail()
 
         went_wrong = verdict in ("failing", "rising")
         if went_wrong:
@@ -145,7 +145,8 @@ class Run:
         self._past_losses.append(losses)
         self._round_losses, self._round_start = [], self.step
 
-    def _fail(self) -> None:
+    def fail(self) -> NoReturn:
+        """Raise an error that names the site at fault."""
         advice = (
             f"fit stopped at step {self.step}, as its loss or gradient keeps being invalid or not "
             "finite. Look for missing values in the data, and for priors that allow values which "

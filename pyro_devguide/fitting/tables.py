@@ -93,6 +93,19 @@ def dataset(
     return xr.Dataset(variables, coords={dim: np.asarray(each) for dim, each in labels.items()})
 
 
+def without_slashes(data: xr.Dataset) -> xr.Dataset:
+    """A ``DataTree`` reads a slash as a path, so write the scopes in names with dots."""
+    taken, renamed = set(data.variables), {}
+    for name in map(str, data.variables):
+        if "/" in name:
+            new = name.replace("/", ".")
+            while new in taken:
+                new += "_"
+            taken.add(new)
+            renamed[name] = new
+    return data.rename(renamed) if renamed else data
+
+
 def summarise(posterior: xr.Dataset, quantiles: Sequence[float]) -> pd.DataFrame:
     """One row for each scalar, named like ``slope[height]``."""
     import pandas as pd

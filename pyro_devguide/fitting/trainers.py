@@ -16,7 +16,7 @@ from pyro.optim import SGD
 from torch import Tensor
 
 from pyro_devguide import guides
-from pyro_devguide.elbo import SurrogateELBO
+from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
 from pyro_devguide.fitting.data import Data
 from pyro_devguide.fitting.density import Density, default_elbo, whitened_loss
 from pyro_devguide.fitting.gaussian import Anchor, FullRank, Gaussian, LowRank
@@ -96,9 +96,9 @@ class Trainer:
         svi = SVI(self.data.model, self.training_guide, SGD({"lr": 0.0}), elbo, compile=False)
         parts = self.data.parts()
         with pyro.validation_enabled(True):
-            for _ in range(200):
+            for _ in range(self.data.part_count + 100):
                 part = next(parts, None)
-                with self.data.bind(part.tensors if part else self.data.random_part()) as call:
+                with self.data.bind(part.tensors if part else self.data.next_part()) as call:
                     svi.step(*call[0], **call[1])
 
     def close(self) -> None:
@@ -312,15 +312,15 @@ def _is_plain_gaussian(guide: Any) -> bool:
 
 def _choosing_rows(data: Data, elbo: Any) -> Any:
     """Have ``data`` choose each step's rows, where the estimator allows it."""
-    if not data.plates or not isinstance(elbo, SurrogateELBO):
+    if not data.plates or not isinstance(elbo, (SurrogateELBO, TraceEnum_ELBO)):
         return elbo
-    return functools.partial(_loss_on_random_part, data, elbo.differentiable_loss)
+    return functools.partial(_loss_on_next_part, data, elbo.differentiable_loss)
 
 
-def _loss_on_random_part(
+def _loss_on_next_part(
     data: Data, loss: Callable[..., Tensor], /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    with data.bind(data.random_part()):
+    with data.bind(data.next_part()):
         return loss(*args, **kwargs)
 
 

@@ -1,0 +1,109 @@
+"""A poor fit must say so, and a broken model must name its site."""
+
+import math
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import scipy.stats
+import torch
+
+import pyro_devguide as dg
+from pyro_devguide.fitting import psis
+from tests.support.posteriors import quiet_fit, regression, regression_data
+
+
+@pytest.mark.parametrize("shape", [-0.3, 0.2, 0.6, 1.1])
+def test_pareto_k_recovers_the_tail_shape(shape):
+    sample = scipy.stats.genpareto.rvs(shape, size=200_000, random_state=0)
+    weights, k = psis.smooth(torch.tensor(sample).log())
+    assert k == pytest.approx(shape, abs=0.12)
+    assert weights.sum().item() == pytest.approx(1.0)
+
+
+def test_pareto_k_of_degenerate_weights():
+    assert psis.smooth(torch.zeros(1000))[1] == 0
+    assert psis.smooth(torch.full((1000,), math.nan))[1] == math.inf
+    assert psis.smooth(1e4 * torch.randn(1000))[1] > 1
+
+
+def two_modes(y):
+    root = pyro.sample("root", dist.Normal(0.0, 3.0))
+    pyro.sample("y", dist.Normal(root**2, 0.3), obs=y)
+
+
+def heavy_tails(y):
+    pyro.sample("x", dist.StudentT(2.5, y, 1.0))
+
+
+def banana(y):
+    point = pyro.sample("point", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+    pyro.sample("y", dist.Normal(point[0] - point[1] ** 2, 0.3), obs=0 * y)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [(two_modes, "several modes"), (heavy_tails, "Try"), (banana, "Try")]
+)
+def test_posterior_that_no_gaussian_fits(model, message):
+    with pytest.warns(dg.FitWarning, match=message):
+        result = dg.fit(model, torch.tensor(4.0))
+    assert result.converged and not result.reliable
+
+
+def test_mean_field_on_a_correlated_posterior():
+    with pytest.warns(dg.FitWarning, match="richer guide"):
+        result = dg.fit(regression, *regression_data(offset=5.0), guide=dg.AutoDiagonalNormal)
+    assert result.converged and not result.reliable
+
+
+def test_point_estimate():
+    with pytest.warns(dg.FitWarning, match="point estimate"):
+        result = dg.fit(regression, *regression_data(), guide=dg.AutoDelta)
+    assert result.converged and not result.reliable
+
+
+def test_too_few_steps():
+    with pytest.warns(dg.FitWarning, match="not converged after 7 steps") as caught:
+        result = dg.fit(regression, *regression_data(), max_steps=7)
+    assert not result.converged and not result.reliable
+    assert caught[0].filename == __file__
+
+
+def test_rare_bad_steps_are_skipped():
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        pyro.factor("cliff", 0 * (3.8 - mean).log())
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+
+    result = quiet_fit(model, torch.tensor(3.0), steps=300)
+    assert 0 < result.losses.isnan().sum() < 150
+    assert result.guide.median()["mean"].item() == pytest.approx(1.5, abs=0.05)
+
+
+@pytest.mark.parametrize("guide", [None, dg.AutoDelta])
+def test_missing_value_names_its_site(guide):
+    x, y = regression_data()
+    y[3] = math.nan
+    with pytest.raises((ValueError, FloatingPointError), match="'y'"):
+        dg.fit(regression, x, y, guide=guide)
+
+
+def test_lasting_fault_names_its_site():
+    x, y = regression_data()
+
+    def spoil(run):
+        y[0] = math.inf
+
+    with pytest.raises((ValueError, FloatingPointError), match="'y'") as caught:
+        dg.fit(regression, x, y, callbacks=spoil)
+    assert "fit stopped at step" in caught.value.__notes__[-1]
+    assert not [name for name in pyro.get_param_store() if name.startswith("dg.fit")]
+
+
+def test_bad_gradient_names_its_site():
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.factor("kink", (0 * x).sqrt())
+
+    with pytest.raises((ValueError, FloatingPointError), match=r"'kink'|'x'"):
+        dg.fit(model)
