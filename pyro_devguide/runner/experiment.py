@@ -8,6 +8,7 @@ from typing import Any
 import pyro
 import torch
 
+from pyro_devguide.placement import placed
 from pyro_devguide.runner import components, usercode
 from pyro_devguide.runner.data.arguments import Data, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
@@ -46,11 +47,15 @@ def load_experiment(config: Config) -> Experiment:
     pyro.set_rng_seed(config.seed)
     with _default_dtype(torch.promote_types(dtype, torch.float32)):
         model, model_file = components.build_model(config.model, device, dtype)
+        parameters = usercode.Parameters(model)
+        data = load_data(config.data, parameters, dtype)
+        tensors = filter(torch.is_tensor, data.arguments.values())
+        is_default = (device.type, dtype) == ("cpu", torch.float32)
+        if not is_default and not any(map(torch.is_floating_point, tensors)):
+            model = placed(model, device=device, dtype=dtype)  # It has no data to follow.
         guide = config.guide and components.build_guide(config.guide, model)
         elbo = config.elbo and components.build_elbo(config.elbo)
         optimizer = config.optimizer and components.build_optimizer(config.optimizer)
-        parameters = usercode.Parameters(model)
-        data = load_data(config.data, parameters, dtype)
     inputs = {
         "data_sha256": data_hash(data.arguments),
         "dropped_rows": data.dropped_rows,

@@ -27,7 +27,7 @@ def _fingerprint(value: Any) -> bytes:
         if value.layout != torch.strided:
             value = value.to_sparse_coo().coalesce()
             return _fingerprint([tuple(value.shape), value.indices(), value.values()])
-        content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        content = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
         return f"{value.dtype}{tuple(value.shape)}".encode() + hashlib.sha256(content).digest()
     if isinstance(value, Mapping | list | tuple):
         parts = value.items() if isinstance(value, Mapping) else value

@@ -32,7 +32,9 @@ def identity(experiment: Experiment) -> dict[str, Any]:
     """What must stay the same for a checkpoint to be continued. The folder and device may move."""
 
     def portable(component: Component | None) -> str | None:
-        return component and repr((Path(component.name).name, sorted(component.options.items())))
+        if component is None:
+            return None
+        return repr((Path(component.name).name, sorted(component.options.items())))
 
     config = experiment.config
     return {

@@ -24,11 +24,10 @@ def run_report(
 ) -> str:
     """Diagnostics, the loss curve, the posterior and the config that led to them."""
     loss = plots.svg(lambda figure: plot_loss(figure.subplots()), 11, 2.8)
-    variables = [variable for variable in posterior.data_vars.values() if variable.size]
+    sizes = {name: posterior.variables[name].size for name in posterior.data_vars}
     figures = []
-    for variable in variables[:MAX_PLOTS]:
-        image, caption = plots.posterior_plot(variable)
-        name = str(variable.name)
+    for name in _plotted(sizes):
+        image, caption = plots.posterior_plot(posterior[name])
         heading = f"<figcaption><b>{escape(name)}</b> {caption}</figcaption>"
         figures.append(f"<figure>{heading}{_image(image, f'Posterior of {name}')}</figure>")
     return _page(
@@ -37,7 +36,7 @@ def run_report(
         _facts(diagnostics),
         f"<h2>Loss</h2>{_image(loss, 'Loss by step')}",
         "<h2>Posterior</h2>",
-        _cut_short(MAX_PLOTS, len(variables), "variables", "posterior.nc"),
+        _cut_short(MAX_PLOTS, len(sizes), "variables", "posterior.nc"),
         f'<div class="plots">{"".join(figures)}</div>',
         "<h2>Summary</h2>",
         _cut_short(MAX_TABLE_ROWS, len(summary), "rows", "summary.csv"),
@@ -63,6 +62,14 @@ def shown(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
+def _plotted(sizes: Mapping[str, int]) -> list[str]:
+    """The first variables and the largest, in the model's order."""
+    names = [name for name in sizes if sizes[name]]
+    first, rest = names[: MAX_PLOTS // 2], names[MAX_PLOTS // 2 :]
+    largest = set(sorted(rest, key=lambda name: -sizes[name])[: MAX_PLOTS // 2])
+    return first + [name for name in rest if name in largest]
+
+
 def _verdict(diagnostics: Mapping[str, Any]) -> str:
     problems = "".join(f"<li>{escape(problem)}</li>" for problem in diagnostics["problems"])
     kind, text = ("good", "passed") if diagnostics["reliable"] else ("poor", "did not pass")
@@ -86,7 +93,7 @@ def _facts(diagnostics: Mapping[str, Any]) -> str:
 
 
 def _cut_short(limit: int, count: int, things: str, file: str) -> str:
-    return f"<p>The first {limit} of {count:,} {things}. All are in {file}.</p>" * (count > limit)
+    return f"<p>Showing {limit} of {count:,} {things}. All are in {file}.</p>" * (count > limit)
 
 
 def _image(svg: str, description: str) -> str:

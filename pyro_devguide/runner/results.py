@@ -10,16 +10,19 @@ from pyro_devguide.fitting import FitResult
 from pyro_devguide.runner import folder, record
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import note
+from pyro_devguide.runner.netcdf import netcdf_content
 from pyro_devguide.runner.report import run_report
 from pyro_devguide.runner.usercode import blamed_on
 
+# A latent for each of a million rows must not exhaust the memory once training is over.
+MAX_POSTERIOR_VALUES = 250_000_000
 # Predictive draws of a long table would dwarf the posterior that they come with.
 MAX_PREDICTIVE_VALUES = 10_000_000
 
 
 def write_results(experiment: Experiment, result: FitResult, seconds: float) -> pd.DataFrame:
     """Write every result beside the checkpoint, and return the summary."""
-    path, draws = experiment.config.folder, experiment.config.draws
+    path, draws = experiment.config.folder, _affordable_draws(experiment)
     labels: dict[str, Any] = {"coords": experiment.coords, "dims": experiment.dims}
     predictive = draws * experiment.survey.size("observed") <= MAX_PREDICTIVE_VALUES
     if not predictive:
@@ -41,13 +44,22 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
     }
     folder.write(path / folder.SUMMARY, csv_text(summary.reset_index()))
     folder.write(path / folder.LOSSES, csv_text(losses))
-    posterior = folder.in_memory(lambda file: tree.to_netcdf(file, engine="h5netcdf"))
-    folder.write(path / folder.POSTERIOR, posterior)
+    folder.write(path / folder.POSTERIOR, netcdf_content(tree))
     title, resolved = path.name, record.resolved_text(experiment)
-    report = run_report(title, diagnostics, result.plot_loss, tree["posterior"], summary, resolved)
+    report = run_report(
+        title, diagnostics, result.plot_loss, tree["posterior"].to_dataset(), summary, resolved
+    )
     folder.write(path / folder.REPORT, report)
     folder.write(path / folder.DIAGNOSTICS, json.dumps(diagnostics, indent=2) + "\n")
     return summary
+
+
+def _affordable_draws(experiment: Experiment) -> int:
+    size = sum(map(experiment.survey.size, ("latent", "deterministic")))
+    asked, most = experiment.config.draws, max(2, MAX_POSTERIOR_VALUES // max(size, 1))
+    if asked > most:
+        note(f"storing {most:,} draws rather than {asked:,}, since each has {size:,} values.")
+    return min(asked, most)
 
 
 def _finite(value: float | None) -> float | None:

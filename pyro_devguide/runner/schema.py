@@ -100,7 +100,9 @@ class ColumnSpec(Section):
 
     short_for = "from"
 
-    source: str | Annotated[list[str], Field(min_length=1)] | None = Field(None, alias="from")
+    source: str | Annotated[list[str], Field(min_length=1)] | None = Field(
+        default=None, alias="from"
+    )
     """A column, or a list of columns to gather into a matrix. By default, the argument's name."""
     type: Literal["float", "int", "bool", "category"] | None = None
     """By default float, or int if it holds whole numbers and the model needs them as integers."""
@@ -208,7 +210,7 @@ class Config(Section):
     """The run folder. By default, runs/<the config's name> beside the config."""
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     """Values to try for any keys, such as seed or guide.rank. Every combination is run."""
-    record: dict[str, Any] | None = Field(None, exclude=True)
+    record: dict[str, Any] | None = Field(default=None, exclude=True)
     """Versions and hashes, as written to a run folder. Ignored on reading."""
 
     @model_validator(mode="after")

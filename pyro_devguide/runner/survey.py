@@ -104,4 +104,4 @@ def _score(msg: Any) -> None:
             f"{f' at index {index}' if index else ''}, which {type(base).__name__} cannot produce."
         ) from None
     if pyro.poutine.util.is_validation_enabled():
-        check_site_shape({**msg, "log_prob": log_prob}, math.inf)
+        check_site_shape({**msg, "log_prob": log_prob}, math.inf)  # type: ignore[arg-type]

@@ -65,6 +65,8 @@ def train(experiment: Experiment, checkpoint: dict[str, Any] | None) -> tuple[Fi
             resume=checkpoint and checkpoint["fit"],
             **_minibatches(experiment),
         )
+        if result.interrupted:  # In the middle of a block, where there is no state to resume.
+            raise KeyboardInterrupt
         saver.save(result.steps, result.state_dict())
         saver.stop_if_asked()
     return result, saver.seconds

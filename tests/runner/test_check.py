@@ -21,6 +21,12 @@ def test_check_shows_each_site_and_writes_nothing(project, device):
     assert torch.get_default_dtype() == torch.float32
 
 
+def test_a_model_without_data_is_placed_too(project, device):
+    project.model("def regression():\n    pyro.sample('z', dist.Normal(0.0, 1.0))")
+    outcome = project.succeeds("check", "data={}", f"device={device}", "dtype=float64")
+    assert f"z latent () {device} float64" in rows(outcome)
+
+
 @pytest.mark.parametrize(
     ("mean", "kinds"),
     [

@@ -146,6 +146,11 @@ def test_an_empty_line_in_a_single_column_is_a_missing_value(tmp_path, text):
         read(tmp_path / "rows.csv", text, lambda y: None)
 
 
+def test_one_column_shows_the_decimal_mark_of_another(tmp_path):
+    data = read(tmp_path / "rows.csv", 'x,y\n1.200,"2,5"\n', lambda x: None)
+    assert data.arguments["x"].tolist() == [1200]
+
+
 def test_a_single_column_may_have_decimal_commas(tmp_path):
     data = read(tmp_path / "rows.csv", "y\n1,5\n2\n\n", lambda y: None)
     assert data.arguments["y"].tolist() == [1.5, 2]

@@ -78,9 +78,9 @@ def read_delimited(
     labels = [index for index, name in enumerate(names) if fold(name) in request.labels]
     frame = _parse(body, path, decimal or ".", dict.fromkeys(labels, "category"))
     # Two things need the cells as they are written: the label 007, which pandas makes 7, and
-    # 1.234 among semicolons, which may be a whole number.
+    # 1.234 where commas may be the decimal mark, which makes it a whole number.
     as_written = [i for i in labels if frame[i].cat.categories.inferred_type != "string"]
-    if decimal is None and body.separator == ";":
+    if (body.separator, decimal) in ((";", None), (",", ",")):
         as_written += [index for index in frame.columns if frame[index].dtype.kind == "f"]
     if as_written:
         frame = _parse(body, path, decimal or ".", dict.fromkeys(labels + as_written, "str"))

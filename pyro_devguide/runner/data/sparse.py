@@ -21,7 +21,7 @@ def sparse_tensor(arrays: Mapping[str, np.ndarray], source: str) -> torch.Tensor
             f"{source} holds a {quoted(layout)} array of shape {shape}. "
             "Save a matrix in CSR, CSC or COO format, as with save_npz(file, matrix.tocsr())."
         )
-    values = arrays["data"].astype(np.float64, casting="same_kind")
+    values = torch.from_numpy(arrays["data"].astype(np.float64, casting="same_kind"))
     if layout == "coo":
         indices = arrays["coords"] if "coords" in arrays else (arrays["row"], arrays["col"])
     else:
@@ -30,5 +30,5 @@ def sparse_tensor(arrays: Mapping[str, np.ndarray], source: str) -> torch.Tensor
             raise RunError(f"{source} is damaged: its indptr does not match its shape and data.")
         major = np.repeat(np.arange(len(counts)), counts)
         indices = (major, arrays["indices"]) if layout == "csr" else (arrays["indices"], major)
-    positions = torch.from_numpy(np.stack(indices).astype(np.int64, casting="same_kind"))
+    positions = torch.from_numpy(np.array(indices).astype(np.int64, casting="same_kind"))
     return torch.sparse_coo_tensor(positions, values, shape, check_invariants=True).coalesce()

@@ -23,6 +23,7 @@ class Argument:
         self.labels: list[str] | None = None
         self.parts: list[_Part] = []
         for column in columns:
+            values: Any
             if how.type == "category":
                 values, self.labels = cells.categories(column, how.levels)
             elif isinstance(column.cells, torch.Tensor):
@@ -140,7 +141,7 @@ class _Part(NamedTuple):
 
     def rows_where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Which rows hold an entry that passes an elementwise test."""
-        flags = test(self.entries())
+        flags: Any = test(self.entries())
         flags = flags.any(axis=tuple(range(1, flags.ndim))) if flags.ndim > 1 else flags
         if not _is_sparse(self.values):
             return flags
