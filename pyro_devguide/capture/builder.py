@@ -50,7 +50,9 @@ class Builder:
             differentiable |= value.differentiable and not detached
             varies |= value.varies
         for layout in layouts:
-            smooth = differentiable and layout and (layout[1].is_floating_point or layout[1].is_complex)
+            smooth = (
+                differentiable and layout and (layout[1].is_floating_point or layout[1].is_complex)
+            )
             node.outputs += (layout and Value(*layout[:3], node, None, bool(smooth), varies),)
             node.orders += (layout and layout[3],)
         self.tape.nodes.append(node)

@@ -13,12 +13,12 @@ from .program import Program, Runner
 
 def applies(program: Program, tensors: Sequence[Tensor]) -> bool:
     """A CUDA graph holds work on one device, and nothing that waits for the host."""
-    devices = {tensor.device for tensor in (*tensors, *program.constants.values())}
-    operators = {node.target for node in program.graph.nodes if node.op == "call_function"}
+    devices = {tensor.device for tensor in (*tensors, *program.graph.constants.values())}
+    operators = {node.op for node in program.tape.nodes}
     return (
         len(devices) == 1
         and devices.pop().type == "cuda"
-        and not any(torch.Tag.cudagraph_unsafe in op.tags for op in operators)  # type: ignore[union-attr]
+        and not any(torch.Tag.cudagraph_unsafe in op.tags for op in operators)
         and not any("linalg" in str(op) for op in operators)  # Several solvers read a status.
     )
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter, call, is_
+from operator import call, is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .census import Census
+
+_TENSOR = "the memory, shape or requires_grad of a tensor"
 _LARGE = 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
 _PLAIN = (numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -78,21 +81,15 @@ def _place(tensor: Tensor) -> tuple:
     return describe(tensor), tensor.data_ptr() if tensor.layout is torch.strided else None
 
 
-def tensor_gauges(tensors: Iterable[Tensor], brief: bool) -> list[Gauge]:
-    """``brief`` trusts a tensor that kept its address to have kept its shape: it is 5x faster."""
-    reads = (Tensor.data_ptr, attrgetter("requires_grad")) if brief else (_place,)
-    name = "the memory, shape or requires_grad of a tensor"
-    return [
-        Gauge(read, tensor, read(tensor), name, False)
-        for tensor in tensors
-        for read in (reads if tensor.layout is torch.strided else (_place,))
-    ]
-
-
 class Guards:
     """Checks all slots and gauges in a few C-level loops, since it runs before every step."""
 
-    def __init__(self, watched: Sequence[Slot | Gauge]) -> None:
+    def __init__(self, watched: Sequence[Slot | Gauge], tensors: Sequence[Tensor]) -> None:
+        # Among many, a tensor that kept its address is trusted to have kept its shape.
+        brief = len(tensors) > _LARGE
+        self.census = Census([t for t in tensors if brief and t.layout is torch.strided])
+        closely = (t for t in tensors if not brief or t.layout is not torch.strided)
+        watched = [*watched, *(Gauge(_place, t, _place(t), _TENSOR, False) for t in closely)]
         by_holder: dict[int, list[Slot]] = {}
         for slot in watched:
             if isinstance(slot, Slot):
@@ -125,7 +122,7 @@ class Guards:
                 if old != new and (name := _first_change(slots)):
                     return name
             self._versions = versions
-        return None
+        return None if self.census.unchanged() else _TENSOR
 
 
 def _first_change(watched: Iterable[Slot | Gauge]) -> str | None:

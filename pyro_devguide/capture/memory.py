@@ -162,7 +162,9 @@ class Memory:
     def create(self, tensor: Tensor, value: Value) -> None:
         cell = self._by_storage[storage_address(tensor)] = Cell(value, tensor)
         # Either keeps the address from being reused. A weak reference also frees the data.
-        cell.pin = tensor if cell.size <= _LARGEST_KEPT else StorageWeakRef(tensor.untyped_storage())
+        cell.pin = (
+            tensor if cell.size <= _LARGEST_KEPT else StorageWeakRef(tensor.untyped_storage())
+        )
 
     def create_beside(self, view: Tensor, value: Value, source: Tensor) -> None:
         """Track a view in another dtype as a copy, which is right until either is written."""

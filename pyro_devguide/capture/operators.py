@@ -95,7 +95,11 @@ def traits(op: Any) -> Traits:
     if id(op) not in _traits:
         indexed = op.overloadpacket in {*INDEXED_ALONG_DIM, *INDEXED_BY_LIST, aten.embedding}
         _traits[id(op)] = Traits(
-            _kind(op), _SYNONYMS.get(op, op), _TENSOR_OVERLOADS.get(op), indexed, op in noise.RESTATED
+            _kind(op),
+            _SYNONYMS.get(op, op),
+            _TENSOR_OVERLOADS.get(op),
+            indexed,
+            op in noise.RESTATED,
         )
     return _traits[id(op)]
 

@@ -114,9 +114,7 @@ def fingerprint(tape: Tape) -> bytes:
         return described
 
     for node in tape.nodes:
-        digest.update(
-            repr((id(node.op), node.args, node.kwargs, describe(node.operands))).encode()
-        )
+        digest.update(repr((id(node.op), node.args, node.kwargs, describe(node.operands))).encode())
         for value in node.outputs:
             numbers.setdefault(value, len(numbers))
     ends = describe([*tape.outputs, *tape.writes.values(), *tape.assumptions])

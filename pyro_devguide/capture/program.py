@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,16 +38,31 @@ class Program:
             self.first_results += [inputs[i].detach().clone() for i in self.written]
         finally:
             recorder.memory.undo()
-        self.graph, self.constants = _as_graph(tape)
-        self.size = sum(node.op.startswith("call") for node in self.graph.nodes)
-        self.replay = _replayer(self.graph, self.constants)
+        self.tape, self.graph = tape, Graph(tape)
+        self.size = sum(node.op.startswith("call") for node in self.graph.fx.nodes)
+        self.replay = self.graph.replayer()
 
 
-class _Tracer(fx.proxy.GraphAppendingTracer):
-    def __init__(self) -> None:
+class Graph(fx.proxy.GraphAppendingTracer):
+    """A tape as a torch.fx graph, made by running its plan on proxies."""
+
+    def __init__(self, tape: Tape) -> None:
         super().__init__(fx.Graph())
+        self.fx = self.graph
         self.constants: dict[str, Tensor] = {}
         self._nodes: dict[int, fx.Node] = {}
+        inputs = {
+            value: fx.Proxy(self.fx.placeholder(f"input_{i}"), self)
+            for i, value in enumerate(tape.inputs)
+        }
+        ends, count = [*tape.outputs, *tape.writes.values()], len(tape.outputs)
+        results = Plan(tape.nodes, ends, {}, _UNBATCHED, self._invoke).run(inputs)
+        for value, result in zip(tape.writes, results[count:], strict=True):
+            self._invoke(torch.ops.aten.copy_.default, inputs[value], result)
+        self.fx.output(self.create_arg(tuple(results[:count])))
+
+    def replayer(self) -> Runner:
+        return _replayer(self.fx, self.constants)
 
     def create_arg(self, a: Any) -> Any:
         if not isinstance(a, Tensor):
@@ -54,33 +70,18 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         if id(a) not in self._nodes:
             name = f"constant_{len(self.constants)}"
             self.constants[name] = a
-            self._nodes[id(a)] = self.graph.create_node("get_attr", name)
+            self._nodes[id(a)] = self.fx.create_node("get_attr", name)
         return self._nodes[id(a)]
 
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
         # torch's own version also records a stack trace and a module scope for every node.
-        node = self.graph.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs))
+        node = self.fx.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs))
         return fx.Proxy(node, self)
 
-    def invoke(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _invoke(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.create_proxy("call_function", op, args, kwargs)
-
-
-def _as_graph(tape: Tape) -> tuple[fx.Graph, dict[str, Tensor]]:
-    tracer = _Tracer()
-    inputs = {
-        value: fx.Proxy(tracer.graph.placeholder(f"input_{i}"), tracer)
-        for i, value in enumerate(tape.inputs)
-    }
-    plan = Plan(tape.nodes, [*tape.outputs, *tape.writes.values()], {}, _UNBATCHED, tracer.invoke)
-    results = plan.run(inputs)
-    count = len(tape.outputs)
-    for value, result in zip(tape.writes, results[count:], strict=True):
-        tracer.invoke(torch.ops.aten.copy_.default, inputs[value], result)
-    tracer.graph.output(tracer.create_arg(tuple(results[:count])))
-    return tracer.graph, tracer.constants
 
 
 def _replayer(graph: fx.Graph, constants: dict[str, Tensor]) -> Runner:
@@ -102,7 +103,9 @@ def _replayer(graph: fx.Graph, constants: dict[str, Tensor]) -> Runner:
     lines = ["def replay(inputs):", f"{text(inputs)} = inputs"]
     for node in graph.nodes:
         args = [*map(text, node.args), *(f"{k}={text(v)}" for k, v in node.kwargs.items())]
-        if node.op == "call_function":
+        if node.target is operator.getitem:
+            lines.append(f"{text(node)} = {args[0]}[{args[1]}]")
+        elif node.op == "call_function":
             lines.append(f"{text(node)} = {text(_fastest(node.target))}({', '.join(args)})")
         elif node.op == "call_method":
             lines.append(f"{text(node)} = {args[0]}.{node.target}({', '.join(args[1:])})")

@@ -104,8 +104,10 @@ class Reach:
             self._gauge(len, item, name, users)
             for key in item:
                 self._slot(dict.get, item, key, f"{name}[{_label(key)}]", users)
-        elif isinstance(item, list | deque | set):
-            self._gauge(_Same, item, name, users)
+        elif isinstance(item, set):
+            self._gauge(frozenset, item, name, users)
+        elif isinstance(item, list | deque):
+            self._gauge(_Same if item else len, item, name, users)
         elif isinstance(item, Iterator) and users and not hasattr(item, "write"):
             self.iterator = name
         if isinstance(item, list | deque | set | tuple | frozenset):

@@ -152,6 +152,7 @@ class Recorder(noise.Interceptor):
 
     def _create(self, node: Node, result: Any) -> None:
         results = _listed(result)
+        node.several = results is result
         for tensor, value in zip(results, self._values(node, results), strict=True):
             if tensor is not None and value is not None:
                 self.memory.create(tensor, value)
@@ -165,7 +166,7 @@ class Recorder(noise.Interceptor):
     def _batch_norm(self, node: Node, statistics: Sequence[Tensor]) -> Finish:
         if node.op is not aten.native_batch_norm.default:
             raise Uncapturable(f"the operator {node.op} updates running statistics")
-        node.op = aten._native_batch_norm_legit_functional.default
+        node.op, node.several = aten._native_batch_norm_legit_functional.default, True
         for tensor in statistics:
             self.memory.prepare_write(tensor)
 

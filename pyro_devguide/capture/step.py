@@ -81,7 +81,8 @@ class Step:
         del self.program.first_results, self._members
         self._runner: Runner = self.program.replay
         self.backend = "replay"
-        self.obstacle = inductor.obstacle(self.program, inputs.tensors)
+        self.compilation = inductor.Compilation(self.program, inputs.tensors)
+        self.obstacle = self.compilation.obstacle
 
     @property
     def consumes_gradients(self) -> bool:
@@ -107,14 +108,16 @@ class Step:
         tensors = self.inputs.tensors
         try:
             expected = self._trial(self.program.replay)
-            runner = inductor.compiled(self.program, tensors)
+            runner = self.compilation.run(tensors)
             self._check(runner, expected, "compiling it")
             self._runner, self.backend = runner, "Inductor"
+            if self.compilation.loops:
+                self.backend += ", one stretch of a recurrence at a time"
             if cudagraph.applies(self.program, tensors):
                 with borrowed_generators():
                     runner = cudagraph.graphed(runner, self.inputs, self.program.written)
                 self._check(runner, expected, "making a CUDA graph of it")
-                self._runner, self.backend = runner, "Inductor and a CUDA graph"
+                self._runner, self.backend = runner, f"{self.backend}, in a CUDA graph"
         except Exception as error:
             self.obstacle = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 

@@ -102,13 +102,13 @@ class Node:
     outputs: tuple[Value | None, ...] = ()
     orders: tuple[Shape | None, ...] = ()  # Permutes each result into the order of its memory.
     drawn: tuple[Tensor, ...] | None = None  # What a random operator returned when recorded.
+    several: bool = False  # Whether the operator returns a sequence.
 
     def call(self, operands: Iterator[Any], invoke: Callable = operator.call) -> list[Any]:
         """Run the operator, and return each output in the order of its memory."""
         args = _filled(self.args, operands)
         result = invoke(self.op, *args, **{k: _filled(v, operands) for k, v in self.kwargs})
-        several = len(self.outputs) > 1 or self.op._schema.returns[0].type.kind() == "ListType"
-        results = [result[i] for i in range(len(self.outputs))] if several else [result]
+        results = [result[i] for i in range(len(self.outputs))] if self.several else [result]
         return [
             r if order is None else r.permute(order)
             for r, order, value in zip(results, self.orders, self.outputs, strict=True)

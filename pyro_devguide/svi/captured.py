@@ -10,8 +10,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ..capture import Uncapturable, agreement
-from ..capture.guards import Guards, tensor_gauges
-from ..capture.inputs import MANY_TENSORS
+from ..capture.guards import Guards
 from ..capture.noise import borrowed_generators
 from ..capture.passes import fingerprint
 from ..capture.step import Disagreement, Step
@@ -54,8 +53,8 @@ class Captured:
                 raise
             seen = self._observe(call, joint=True)
             self.step = Step(seen.recording, self.flat)
-        tensors = self.step.inputs.watched
-        self._guards = Guards(seen.watched() + tensor_gauges(tensors, len(tensors) > MANY_TENSORS))
+        # The optimiser watches the parameters that it updates.
+        self._guards = Guards(seen.watched(), self.step.inputs.watched)
         self.runs = self.audits = 0
         self.next_audit = pace.next_audit(0, self.step.recorded_operators)
 
@@ -83,6 +82,12 @@ class Captured:
         if self.lifted:
             arguments = [*arguments, *(t.fill_(call.floats[i]) for i, t in self.lifted.items())]
         self.step.inputs.load(arguments)
+
+    def compile(self) -> None:
+        self.step.compile()
+        self._guards.census.compile()
+        if self.flat is not None:
+            self.flat.census.compile()
 
     def accumulate(self, results: Sequence[Tensor]) -> None:
         """Add the gradients that a run returned to their tensors' ``.grad``."""

@@ -41,8 +41,7 @@ class Cohort:
         self.rule, self.settings, self.parameters = rule, settings, parameters
         options, limits, (dtype, device) = settings.fixed
         self.options, self._limits = dict(options), dict(limits)
-        self.shown_rate = settings.rate  # What the optimisers' param_groups say.
-        self.decay: float = self.options.get("lrd", 1.0)
+        self._decay: float = self.options.get("lrd", 1.0)
 
         small = [p for p in parameters if p.numel() <= SMALL_TENSOR and p.is_contiguous()]
         small = small if len(small) > MANY_TENSORS else []
@@ -72,7 +71,7 @@ class Cohort:
 
     def load(self, settings: Settings, optimizers: dict) -> bool:
         """Take over from the optimisers. False if a parameter no longer fits its place."""
-        self.settings, self.shown_rate = settings, settings.rate
+        self.settings = settings
         self._rate.fill_(settings.rate)
         self._step.fill_(settings.step)
         self._first.fill_(settings.step)
@@ -96,11 +95,10 @@ class Cohort:
         step = int(self._step)
         if step == self.settings.step:
             return
-        rate = self.settings.rate * self.decay ** (step - self.settings.step)
+        rate = self.settings.rate * self._decay ** (step - self.settings.step)
         for p, (_, buffers) in self._views.items():
             optimizer = optimizers[p]
-            if optimizer.param_groups[0]["lr"] == self.shown_rate:  # Or the user has set it.
-                optimizer.param_groups[0]["lr"] = rate
+            optimizer.param_groups[0]["lr"] = rate
             if buffers:
                 optimizer.state[p].update(buffers)
             if self.rule.stored_step:
@@ -109,8 +107,8 @@ class Cohort:
     def changes(self, gradients: Iterator[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         step, rate = self._step + 1, self._rate
         yield self._step, step
-        if self.decay != 1:
-            rate = rate * ((step - self._first).to(rate) * math.log(self.decay)).exp()
+        if self._decay != 1:
+            rate = rate * ((step - self._first).to(rate) * math.log(self._decay)).exp()
         for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True):
             owners = self._owners if len(members) > 1 else None
             gradient = clipped(next(gradients), owners, len(members), self._limits)

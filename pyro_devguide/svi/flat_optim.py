@@ -1,4 +1,4 @@
-"""Lends a Pyro optimiser's state to a graph, and hands it back when anyone else looks.
+"""Lends a Pyro optimiser's state to a graph, and recalls it when anyone else looks.
 
 Pyro keeps one torch optimiser for each parameter, with counts and rates as Python numbers.
 Updating thousands of those would cost more than the step itself.
@@ -6,9 +6,9 @@ Updating thousands of those would cost more than the step itself.
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyro
@@ -16,39 +16,47 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from ..capture.guards import dict_version
+from ..capture.census import Census
 from ..capture.inputs import Bundle
 from .cohort import Cohort, Settings
 from .rules import RULES
 
-_requires_grad = attrgetter("requires_grad")
 
-
-class _Lent(dict):
-    """Stands in for ``PyroOptim.optim_objs``. Any use of it recalls the state from the graph."""
+class _Loan:
+    """Says which graph, if any, has the current state of one ``PyroOptim``."""
 
     borrower: FlatOptim | None = None
 
-    def recall(self, *_: Any) -> None:
+    def recall(self) -> None:
         borrower, self.borrower = self.borrower, None
         if borrower is not None:
             borrower.hand_back()
+
+
+class _Lent(dict):
+    """Stands in for ``PyroOptim.optim_objs`` or a param group. Any use of it ends the loan."""
+
+    def __init__(self, items: Mapping, loan: _Loan) -> None:
+        super().__init__(items)
+        self.loan = loan
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return dict, (), None, None, iter(self.items())
 
 
 def _recalling(name: str) -> Callable:
+    plain = getattr(dict, name)
+
     def method(self: _Lent, *args: Any, **kwargs: Any) -> Any:
-        self.recall()
-        return getattr(dict, name)(self, *args, **kwargs)
+        self.loan.recall()
+        return plain(self, *args, **kwargs)
 
     return method
 
 
 for _name in (
-    *("__getitem__", "__setitem__", "__delitem__", "__iter__", "get", "items", "values"),
-    *("clear", "copy", "pop", "popitem", "setdefault", "update"),
+    *("__getitem__", "__setitem__", "__delitem__", "__iter__", "__ior__", "__repr__"),
+    *("get", "items", "values", "clear", "copy", "pop", "popitem", "setdefault", "update"),
 ):
     setattr(_Lent, _name, _recalling(_name))
 
@@ -57,16 +65,15 @@ def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | Non
     """``optim`` as a formula for a graph; None if it has to run as it is."""
     if type(optim) is not PyroOptim or optim.pt_optim_constructor not in RULES or not parameters:
         return None
-    if not isinstance(optim.optim_objs, _Lent):
-        optim.optim_objs = _Lent(optim.optim_objs)
     for parameter in parameters:
         optimizer = _optimizer_of(parameter, optim)
-        (group,) = optimizer.param_groups
-        numbers = (group["lr"], *group.get("betas", ()))
+        numbers = (optimizer.param_groups[0]["lr"], *optimizer.param_groups[0].get("betas", ()))
         if parameter.is_complex() or any(isinstance(number, Tensor) for number in numbers):
             return None
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return None
+    if not isinstance(optim.optim_objs, _Lent):
+        optim.optim_objs = _Lent(optim.optim_objs, _Loan())
     return FlatOptim(optim, parameters)
 
 
@@ -81,52 +88,44 @@ def _optimizer_of(parameter: Tensor, optim: PyroOptim) -> Any:
     return optim.optim_objs[parameter]
 
 
+def _watch(groups: list[dict], loan: _Loan) -> bool:
+    """Make the group report its use. That cannot be done if someone holds the plain dict."""
+    unshared: list[dict] = [{}]
+    if type(groups[0]) is dict and sys.getrefcount(groups[0]) == sys.getrefcount(unshared[0]):
+        groups[0] = _Lent(groups[0], loan)
+    return isinstance(groups[0], _Lent) and groups[0].loan is loan
+
+
 class FlatOptim:
     """The `Update` that a captured step applies."""
 
     def __init__(self, optim: PyroOptim, parameters: Sequence[Tensor]) -> None:
         self.optim, self.parameters = optim, parameters
         self._lent: _Lent = optim.optim_objs  # type: ignore[assignment]
+        self._loan = self._lent.loan
         self._optimizers = {p: self._lent[p] for p in parameters}
         self._limits = {p: optim._get_grad_clip_args(p) or {} for p in parameters}  # type: ignore[arg-type]
         alike: dict[Settings, list[Tensor]] = defaultdict(list)
-        for p, optimizer in self._optimizers.items():
-            alike[Settings.of(p, optimizer, self._limits[p])].append(p)
-            if self._lent.recall not in optimizer._optimizer_state_dict_pre_hooks.values():
-                optimizer.register_state_dict_pre_hook(self._lent.recall)
-                optimizer.register_load_state_dict_pre_hook(self._lent.recall)
+        for p in parameters:
+            alike[self._settings(p)].append(p)
         rule = RULES[optim.pt_optim_constructor]
         self._cohorts = [Cohort(rule, settings, members) for settings, members in alike.items()]
         self.bundles: list[Bundle] = [b for cohort in self._cohorts for b in cohort.bundles]
         self.state = [tensor for cohort in self._cohorts for tensor in cohort.state]
-        self._trainable = list(map(_requires_grad, parameters))
-        self._addresses: list[int] = []
-        self._decaying = [cohort for cohort in self._cohorts if cohort.decay != 1]
-        self._groups_of: dict[Cohort, list[dict]] = {}
-        self._groups: list[dict] = []
-        self._versions: list[Any] = []
-        self.ready()
+        self._trainable = [p.requires_grad for p in parameters]
+        self._all_watched = False
+        self._borrow()
+        self.census = Census(parameters)
 
     def ready(self) -> bool:
         """Make sure that the graph has the state. False if it can no longer serve."""
         if self.optim.optim_objs is not self._lent:
             return False
-        if list(map(_requires_grad, self.parameters)) != self._trainable:
-            return False
-        return (
-            self._lent.borrower is self
-            and list(map(Tensor.data_ptr, self.parameters)) == self._addresses
-            and list(map(dict_version, self._groups)) == self._versions
-        ) or self._borrow()
+        return (self._loan.borrower is self and self.census.unchanged()) or self._borrow()
 
-    def show_decay(self) -> None:
-        """After a step, update the rates that decay: a caller may hold a group and scale one."""
-        for cohort in self._decaying:
-            rate = cohort.shown_rate = cohort.shown_rate * cohort.decay
-            for group in self._groups_of[cohort]:
-                group["lr"] = rate
-        if self._decaying:
-            self._versions = list(map(dict_version, self._groups))
+    def stepped(self) -> None:
+        if not self._all_watched:
+            self._loan.recall()
 
     def hand_back(self) -> None:
         for cohort in self._cohorts:
@@ -136,29 +135,23 @@ class FlatOptim:
         remaining = iter(gradients)
         return [change for cohort in self._cohorts for change in cohort.changes(remaining)]
 
+    def _settings(self, parameter: Tensor) -> Settings:
+        return Settings.of(parameter, self._optimizers[parameter], self._limits[parameter])
+
     def _borrow(self) -> bool:
-        self._lent.recall()
-        if any(dict.get(self._lent, p) is not known for p, known in self._optimizers.items()):
+        if any(self._lent.get(p) is not known for p, known in self._optimizers.items()):
+            return False
+        if [p.requires_grad for p in self.parameters] != self._trainable:
             return False
         for cohort in self._cohorts:
-            now, *others = {
-                Settings.of(p, self._optimizers[p], self._limits[p]) for p in cohort.parameters
-            }
-            if (
-                others
-                or now.fixed != cohort.settings.fixed
-                or not cohort.load(now, self._optimizers)
-            ):
+            now, *others = set(map(self._settings, cohort.parameters))
+            if others or now.fixed != cohort.settings.fixed:
+                return False
+            if not cohort.load(now, self._optimizers):
                 return False
         for p in self.parameters:
             if p.grad is None:  # As after one of Pyro's steps; momentum then outlives freezing.
                 p.grad = torch.zeros_like(p)
-        self._addresses = list(map(Tensor.data_ptr, self.parameters))
-        self._groups_of = {
-            cohort: [self._optimizers[p].param_groups[0] for p in cohort.parameters]
-            for cohort in self._cohorts
-        }
-        self._groups = [group for groups in self._groups_of.values() for group in groups]
-        self._versions = list(map(dict_version, self._groups))
-        self._lent.borrower = self
+        watched = [_watch(each.param_groups, self._loan) for each in self._optimizers.values()]
+        self._all_watched, self._loan.borrower = all(watched), self
         return True

@@ -18,9 +18,9 @@ class Pace(NamedTuple):
     must_pay: bool = False  # Compile once replaying has cost as much as compiling would.
     never_behind: bool = False  # And only once the time saved covers a cold compile.
 
-    def compiles(self, runs: int, recorded: int, replayed: int) -> bool:
-        """``recorded`` and ``replayed`` count the operators of the eager step and the graph."""
-        by_size = replayed * _COMPILED_OPERATOR
+    def compiles(self, runs: int, recorded: int, replayed: int, compiled: int) -> bool:
+        """Given the operators of an eager step, of a replay, and those to be compiled."""
+        by_size = compiled * _COMPILED_OPERATOR
         pays = runs * replayed * _REPLAYED_OPERATOR >= _WARM_COMPILE + by_size
         covered = runs * recorded * _EAGER_OPERATOR >= _COLD_COMPILE + 2 * by_size
         return (pays or not self.must_pay) and (covered or not self.never_behind)

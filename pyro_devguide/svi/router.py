@@ -147,9 +147,9 @@ class Router:
         if due and not graph.passes_audit(call):
             return self._distrust(graph)
         if step.backend == "replay" and step.obstacle is None:
-            sizes = step.recorded_operators, step.program.size
+            sizes = step.recorded_operators, step.program.size, step.compilation.size
             if self._pace is not None and self._pace.compiles(graph.runs, *sizes):
-                step.compile()
+                graph.compile()
                 if step.obstacle:
                     _log.warning("pyro_devguide: staying with %s. %s", step.backend, step.obstacle)
         if graph is not self._graphs[0]:

@@ -97,7 +97,7 @@ class SVI(pyro.infer.SVI):
         if graph.flat is None:
             self._update(graph.parameters)
         else:
-            graph.flat.show_decay()
+            graph.flat.stepped()
         return loss
 
     def _finish(self, run: Spent) -> float:
@@ -131,6 +131,7 @@ class BlockSVI(SVI):
                 elif path.runs_unattended:
                     self._router.count(path, left - 1)
                     block = torch.stack([path.step.run()[0] for _ in range(left)])
+                    path.flat.stepped()  # type: ignore[union-attr]
                     return torch.cat([block.new_tensor(losses), block]) if losses else block
                 elif math.isnan(loss := self._run(path)):
                     with self._router.retrying(path):
