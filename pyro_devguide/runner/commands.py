@@ -30,6 +30,8 @@ def run(config: Config, resume: bool = False, overwrite: bool = False) -> None:
     print(
         f"\n{result.steps:,} steps in {seconds:.1f} s, {state}; Pareto k {shown(result.pareto_k)}"
     )
+    if experiment.survey.size("parameter"):
+        print(f"Point estimates of the model's parameters: {config.folder / folder.PARAMETERS}")
     print(f"Report: {config.folder / folder.REPORT}", flush=True)
     for problem in result.problems:
         note(problem)

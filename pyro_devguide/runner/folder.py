@@ -21,10 +21,11 @@ CHECKPOINT = "checkpoint.pt"
 SUMMARY = "summary.csv"
 POSTERIOR = "posterior.nc"
 LOSSES = "losses.csv"
+PARAMETERS = "parameters.pt"
 REPORT = "report.html"
 # Written last and removed first, so that it marks a finished run.
 DIAGNOSTICS = "diagnostics.json"
-RESULTS = (DIAGNOSTICS, REPORT, SUMMARY, POSTERIOR, LOSSES)
+RESULTS = (DIAGNOSTICS, REPORT, SUMMARY, POSTERIOR, LOSSES, PARAMETERS)
 
 
 @contextmanager

@@ -5,6 +5,8 @@ import math
 from typing import Any
 
 import pandas as pd
+import pyro
+import torch
 
 from pyro_devguide.fitting import FitResult
 from pyro_devguide.runner import folder, record
@@ -45,6 +47,9 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
     folder.write(path / folder.SUMMARY, csv_text(summary.reset_index()))
     folder.write(path / folder.LOSSES, csv_text(losses))
     folder.write(path / folder.POSTERIOR, netcdf_content(tree))
+    if parameters := _parameters(experiment):
+        content = folder.in_memory(lambda file: torch.save(parameters, file))
+        folder.write(path / folder.PARAMETERS, content)
     title, resolved = path.name, record.resolved_text(experiment)
     report = run_report(
         title, diagnostics, result.plot_loss, tree["posterior"].to_dataset(), summary, resolved
@@ -60,6 +65,13 @@ def _affordable_draws(experiment: Experiment) -> int:
     if asked > most:
         note(f"storing {most:,} draws rather than {asked:,}, since each has {size:,} values.")
     return min(asked, most)
+
+
+def _parameters(experiment: Experiment) -> dict[str, torch.Tensor]:
+    """The model's own point estimates, which the fit left in the param store."""
+    store, sites = pyro.get_param_store(), experiment.survey.sites
+    names = [name for name in sites if sites[name].kind == "parameter" and name in store]
+    return {name: store[name].detach().to("cpu", copy=True) for name in names}
 
 
 def _finite(value: float | None) -> float | None:

@@ -58,13 +58,13 @@ def test_labels_reach_the_results_and_stay_text(project):
         def regression(x, g, n, y):
             w = pyro.sample("=1+1", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
             with pyro.plate("g", n):
-                a = pyro.sample("<b>a", dist.Normal(0.0, 1.0))
+                a = pyro.sample("<b>/a", dist.Normal(0.0, 1.0))
             with pyro.plate("rows", len(y)):
                 pyro.sample("y", dist.Normal(x @ w + a[g], 1.0), obs=y)
     """)
     columns = "{x: {from: [a, b], labels: '=1+1'}, g: {type: category, count: n}}"
     project.succeeds("run", f"data.columns={columns}", "fit.steps=10")
-    expected = ["'=1+1[a]", "'=1+1[b]", *(f"<b>a[{label}]" for label in sorted(labels))]
+    expected = ["'=1+1[a]", "'=1+1[b]", *(f"<b>/a[{label}]" for label in sorted(labels))]
     assert list(project.summary().index) == expected
     with xarray.open_datatree(project.out / "posterior.nc") as tree:
         assert list(tree["posterior"]["g"].values) == sorted(labels)
@@ -105,6 +105,24 @@ def test_a_guide_from_the_users_file(project):
     )
     project.succeeds("run", "guide=guides.py:point", "fit.steps=400")
     assert project.summary().loc["slope", "mean"] == pytest.approx(X @ Y / (X @ X), abs=0.02)
+
+
+def test_a_network_is_trained_and_stored(project):
+    project.model("""
+        class Line(pyro.nn.PyroModule):
+            def __init__(self, bias=True):
+                super().__init__()
+                self.linear = torch.nn.Linear(1, 1, bias=bias)
+
+            def forward(self, x, y):
+                with pyro.plate("rows", len(y)):
+                    pyro.sample("y", dist.Normal(self.linear(x)[:, 0], 1.0), obs=y)
+    """)
+    overrides = "model={name: models.py:Line, bias: no}", "data.columns.x=[x]", "dtype=float64"
+    project.succeeds("run", *overrides)
+    (weight,) = torch.load(project.out / "parameters.pt", weights_only=True).values()
+    assert weight.dtype == torch.float64
+    assert weight.item() == pytest.approx(X @ Y / (X @ X), abs=0.01)
 
 
 def test_the_starter_runs_and_is_never_overwritten(project):
