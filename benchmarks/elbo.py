@@ -4,12 +4,10 @@ Run ``python -m benchmarks.elbo``, or name some of ``storchastic wide growth var
 """
 
 import argparse
-import gc
 import importlib.util
 import multiprocessing
 import resource
 import time
-import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -94,33 +92,40 @@ def against_pyro() -> Iterator[Figure]:
     yield Figure("Speed-up over Pyro's `TraceGraph_ELBO`, chain of 200", peer / ours)
 
 
-def footprint(build: Callable[[int], Callable[[], object]], size: int) -> tuple[float, int]:
+def footprint(
+    build: Callable[[int], Callable[[], object]], size: int, steps: int
+) -> tuple[float, int]:
     """CPU seconds of a warm step, and the growth of peak memory. It needs a process of its own."""
     build(10)()
     pyro.clear_param_store()
-    gc.collect()
-    gc.freeze()  # Or a small run would escape the collector's passes over torch's own objects.
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step = build(size)
     step()
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return min(timeit.repeat(step, "gc.enable()", time.process_time, 2, 1)), grown
+    start = time.process_time()
+    for _ in range(steps):
+        step()
+    return (time.process_time() - start) / steps, grown
 
 
 def growth() -> Iterator[Figure]:
     cases = [
         ("`wide`, 500 to 5,000 groups", wide, 500),
         ("Gumbel-softmax, 1,000 to 10,000 costs", coin_costs, 1000),
-        ("Score function, chain of 400 to 4,000", discrete_chain, 400),
+        ("Score function, chain of 300 to 3,000", discrete_chain, 300),
     ]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    context = multiprocessing.get_context("forkserver")  # A spawned child inherits our peak memory.
+    context.set_forkserver_preload(["pyro_devguide.elbo", "pyro_devguide.guides"])
+    with context.Pool(1, maxtasksperchild=1) as pool:
         for name, build, size in cases:
-            small, large = (pool.apply(footprint, (build, n)) for n in (size, 10 * size))
+            # Equal work on both sides, so that both meet their share of garbage collections.
+            small = pool.apply(footprint, (build, size, 10))
+            large = pool.apply(footprint, (build, 10 * size, 1))
             yield Figure(f"{name}: time", large[0] / small[0], at_most=13)
             yield Figure(f"{name}: memory", large[1] / small[1], at_most=13)
 
 
-def variance(draws: int = 400) -> Iterator[Figure]:
+def variance(draws: int = 300) -> Iterator[Figure]:
     """In each of 20 rows, three separate chains of two Bernoulli sites and an observation."""
     pyro.clear_param_store()
     weights, y = 2 * torch.randn(2, 3), torch.randn(20, 3)

@@ -47,8 +47,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_step_is_captured(name, monkeypatch):
-    monkeypatch.setenv("CXX", "no compiler")
+def test_step_is_captured(name, no_compiler):
     elbo = dg.SurrogateELBO(**OPTIONS[name])
     svi = dg.SVI(model, guide, pyro.optim.Adam({"lr": 0.03}), elbo, compile=True)
     for _ in range(5):

@@ -6,8 +6,7 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_mixture_finds_the_gentoos(monkeypatch):
-    monkeypatch.setenv("CXX", "no compiler")
+def test_mixture_finds_the_gentoos(no_compiler):
     assert runpy.run_path(str(EXAMPLES / "discrete_mixture.py"))["main"]() > 0.95
 
 
