@@ -1,7 +1,7 @@
 """``fit`` and its result.
 
 ``api`` ties the parts together. ``data`` and ``minibatch`` feed the steps; ``start`` finds where
-``trainers`` begin; ``run`` takes steps until ``schedule`` is content with what ``monitor`` sees;
+a ``trainer`` begins; ``run`` takes steps until ``schedule`` is content with what ``monitor`` sees;
 ``diagnostics`` checks the guide, and ``result`` draws from it through ``sampler``.
 """
 

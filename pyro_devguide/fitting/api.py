@@ -14,13 +14,13 @@ import torch
 from pyro.optim import PyroOptim
 
 from pyro_devguide.fitting import checkpoint
+from pyro_devguide.fitting.choice import trainer_for
 from pyro_devguide.fitting.diagnostics import FitWarning, diagnose
 from pyro_devguide.fitting.minibatch import source
 from pyro_devguide.fitting.progress import progress_bar
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.fitting.run import Run
 from pyro_devguide.fitting.seeding import Streams
-from pyro_devguide.fitting.trainers import trainer_for
 
 MAX_STEPS = 50_000
 
@@ -107,7 +107,7 @@ def fit(
             state = run.state_dict()
             run.finish()
             sampler = trainer.publish()
-            diagnosis = diagnose(run, sampler)
+            diagnosis = diagnose(run)
         finally:
             trainer.close()
 

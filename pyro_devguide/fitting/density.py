@@ -2,74 +2,87 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide.initialization import init_to_median, init_to_sample
+from pyro.infer.autoguide.initialization import init_to_sample
 from torch import Tensor
 
-from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
 from pyro_devguide.fitting.data import Call, Data
-from pyro_devguide.fitting.gaussian import Gaussian
-from pyro_devguide.fitting.survey import Program, Survey, init_to_origin
+from pyro_devguide.fitting.estimators import default_elbo
+from pyro_devguide.fitting.survey import Program, init_to_origin
+from pyro_devguide.fitting.sweep import Collect, watched
 from pyro_devguide.fitting.vectorized import INVALID, Vectorized, elements_saved
 from pyro_devguide.guides import AutoContinuous
 from pyro_devguide.placement.choice import Request
 
 _MOST_PARTS = 16
-
-
-def default_elbo(survey: Survey, particles: int = 1) -> Any:
-    """The estimator that suits a model's sites."""
-    if survey.names("enumerated"):
-        return TraceEnum_ELBO(num_particles=particles, max_plate_nesting=survey.plate_nesting)
-    return SurrogateELBO(num_particles=particles)
+_MANY_SITES = 2000
 
 
 class Unpacker(AutoContinuous):
     """A guide with no parameters, which gives the sites their shares of a vector.
 
-    The vector is ``point`` if that is set, else a draw from ``gaussian``. Going through a guide
+    The vector is ``point`` if that is set, else a draw from ``posterior()``. Going through a guide
     keeps constraints, plates and placement as they will be in the guide that is handed back.
     """
 
     point: Tensor | None = None
-    gaussian: Gaussian | None = None
+    posterior: Callable[[], Any] | None = None
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.point is not None:
             return self.point
-        if self.gaussian is None:
+        if self.posterior is None:
             return self._init_loc()
-        posterior = self.gaussian.distribution()
-        return pyro.sample("dg.fit.latent", posterior, infer={"is_auxiliary": True})
+        return pyro.sample("dg.fit.latent", self.posterior(), infer={"is_auxiliary": True})
 
 
 class Density:
-    """The log joint, with the Jacobians of the constraints and with enumerated sites summed out."""
+    """The log joint, with the Jacobians of the constraints and with enumerated sites summed out.
 
-    def __init__(self, data: Data, request: Request) -> None:
+    Args:
+        request: the device and dtype that the user's guide asks for.
+        init: an ``init_loc_fn`` for the first guess.
+    """
+
+    def __init__(self, data: Data, request: Request, init: Program) -> None:
         self.data, self.request, self.elbo = data, request, default_elbo(data.survey)
-        self.unpacker = self._unpacker(data.survey.init)
-        self.origin: Tensor = self.unpacker._init_loc().detach()
-        self.many = Vectorized(self._on_part, independent=False, recordable=data.recordable)
+        try:
+            self.unpacker = self._unpacker(init)
+        except INVALID:
+            self.unpacker = self._unpacker(data.survey.init)
+        self.first_guess = _start_of(self.unpacker)
+        self.many = Vectorized(self._run, independent=False, recordable=data.recordable)
+        self._watched = 0
         self.sample = list(itertools.islice(data.parts(), _MOST_PARTS))
         self.complete = data.sweepable and data.part_count <= _MOST_PARTS
         """Whether calling this object covers all the data, rather than a fixed sample of it."""
 
     def __call__(self, points: Tensor) -> Tensor:
-        """The density at each row; NaN where the model has none."""
+        """The density at each row."""
+        terms = [weight * self.on_part(points, part)[0] for weight, part in self.sample]
+        return torch.stack(terms).sum(0) / sum(part.weight for part in self.sample)
+
+    def on_part(self, points: Tensor, part: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Each row's density and watched values; NaN where the model has no density."""
         try:
-            terms = [w * self.many(len(points), [points], part)[0] for w, part in self.sample]
+            return self.many(len(points), [points], part)
         except INVALID:
             if len(points) == 1:
-                return points.new_full((1,), torch.nan)
-            return torch.cat([self(row).to(points) for row in points.split(1)])
-        return torch.stack(terms).sum(0) / sum(part.weight for part in self.sample)
+                return points.new_full((1,), torch.nan), points.new_full(
+                    (1, self._watched), torch.nan
+                )
+        rows = [self.on_part(row, part) for row in points.split(1)]
+        return tuple(
+            torch.cat([each.to(points) for each in column]) for column in zip(*rows, strict=True)
+        )
 
     def at(self, point: Tensor, call: Call) -> Tensor:
         """One ordinary run of the model."""
@@ -81,6 +94,10 @@ class Density:
         finally:
             self.unpacker.point = None
 
+    def prepare(self, point: Tensor) -> bool:
+        """Record the model, and say whether that worked."""
+        return self.many.prepare([point], self.sample[0].tensors) is not None
+
     def check(self, points: Tensor) -> int:
         """Run the model with validation, at the first of ``points`` where it has a density.
 
@@ -90,68 +107,44 @@ class Density:
         for point in points:
             try:
                 with poutine.block():
-                    point, part = point.clone().requires_grad_(), self.sample[0].tensors
-                    return elements_saved(lambda: self._on_part(point, *part))  # noqa: B023
+                    inputs = point.clone().requires_grad_(), *self.sample[0].tensors
+                    return elements_saved(functools.partial(self._run, *inputs))
             except INVALID as error:
                 errors.append(error)
         raise errors[0]
 
-    def guesses(self, init: Program | None) -> Tensor:
+    def guesses(self) -> Tensor:
         """Eight points to search from, the most promising first."""
-        found = [self._guess(fn) for fn in (init or init_to_median, init_to_sample)]
-        centre, drawn = (self.origin if guess is None else guess for guess in found)
-        jitter = 4 * torch.rand_like(centre.expand(6, -1)) - 2
+        centre = self.first_guess
+        jitter = 4 * torch.rand_like(centre.expand(7, -1)) - 2
+        drawn = centre + jitter[0]
+        if len(self.data.survey.sites) < _MANY_SITES:
+            with suppress(*INVALID):
+                drawn = _start_of(self._unpacker(init_to_sample))
         # Exact symmetry between, say, a mixture's components would be a saddle point.
-        near_origin = [self.origin + 0.05 * jitter[0], self.origin + jitter[1]]
-        wider = [centre + jitter[2], 2 * centre - drawn, jitter[3] + self.origin, drawn + jitter[4]]
-        return torch.stack([centre + 0.001 * jitter[5], *near_origin, drawn, *wider])
-
-    def _guess(self, init: Program) -> Tensor | None:
-        try:
-            guess = self._unpacker(_or_origin(init))._init_loc().detach()
-        except INVALID:
-            return None
-        return torch.where(guess.isfinite(), guess, self.origin)
+        first = [centre + 0.001 * jitter[1], 0.05 * jitter[2]]
+        wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]
+        return torch.stack(first + wider)
 
     def _unpacker(self, init: Program) -> Unpacker:
-        unpacker = Unpacker(
-            self.data.model, init, device=self.request.device, dtype=self.request.dtype
-        )
+        def tolerant(site: Any) -> Tensor:
+            try:
+                return init(site)
+            except NotImplementedError:  # An improper prior has no draws.
+                return init_to_origin(site)
+
+        device, dtype = self.request
+        unpacker = Unpacker(self.data.model, tolerant, device=device, dtype=dtype)
         with poutine.block(), pyro.validation_enabled(False):
-            unpacker.initialize(*self.data.call[0], **self.data.call[1])
-        return unpacker
+            return unpacker.initialize(*self.data.call[0], **self.data.call[1])
 
-    def _on_part(self, point: Tensor, *part: Tensor) -> tuple[Tensor]:
-        with self.data.bind(part) as call:
-            return (self.at(point, call),)
-
-
-def _or_origin(init: Program) -> Callable[[Any], Tensor]:
-    def tolerant(site: Any) -> Tensor:
-        try:
-            return init(site)
-        except NotImplementedError:  # An improper prior has no draws.
-            return init_to_origin(site)
-
-    return tolerant
+    def _run(self, point: Tensor, *part: Tensor) -> tuple[Tensor, Tensor]:
+        with Collect() as found, self.data.bind(part) as call:
+            log_p = self.at(point, call)
+        values = watched(self.data, found.values).detach()
+        self._watched = len(values)
+        return log_p, values
 
 
-def whitened_loss(
-    density: Density, gaussian: Gaussian, particles: int, names: Sequence[str]
-) -> Callable[..., Tensor]:
-    """Minus the ELBO, as a loss for ``SVI`` that trains the parameters called ``names``."""
-
-    def loss(model: Program, guide: Program, /, *args: Any, **kwargs: Any) -> Tensor:
-        for name in names:  # SVI finds parameters by these calls, which a recording lacks.
-            pyro.param(name)
-        points, log_q = gaussian.draw(gaussian.noise(particles, paired=True))
-        data = density.data
-        part = data.next_part()
-        if data.fixed_call and density.many.recordable:
-            (log_p,) = density.many(particles, [points], part)
-        else:
-            with poutine.block(hide_types=["sample"]), data.bind(part):
-                log_p = torch.stack([density.at(point, (args, kwargs)) for point in points])
-        return (log_q - log_p.to(log_q)).mean()
-
-    return loss
+def _start_of(unpacker: Unpacker) -> Tensor:
+    return unpacker._init_loc().detach().nan_to_num(0.0, 0.0, 0.0)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from pyro_devguide.fitting import psis
 from pyro_devguide.fitting.run import Run
-from pyro_devguide.fitting.sampler import Sampler
+from pyro_devguide.fitting.trainer import Trainer
 from pyro_devguide.fitting.vectorized import INVALID
 
 _LARGEST_K = 0.7
-_LARGEST_CORRECTION = 0.15  # posterior sds
+_LARGEST_CORRECTION = 0.2  # posterior sds
+_ENOUGH_DRAWS = 2000  # to say anything of tails
 _RICHER = (
     "Try a non-centred form for hierarchical priors, tighter priors, a richer guide (full rank, or "
     "a flow such as dg.AutoIAFNormal), or check the result against MCMC."
@@ -31,15 +32,15 @@ class Diagnosis(NamedTuple):
     problems: tuple[str, ...]
 
 
-def diagnose(run: Run, sampler: Sampler) -> Diagnosis:
+def diagnose(run: Run) -> Diagnosis:
     """Compare the guide with the posterior by importance sampling, on all the data."""
     problems = list(_training_problems(run))
     recent = run.losses()[-100:]
     unchecked = Diagnosis(-float(recent.nanmean()), math.nan, ())
     try:
         with run.streams("diagnostics"):
-            count = _affordable_draws(sampler)
-            weighed = sampler.weigh(count) if count else None
+            count = _affordable_draws(run.trainer)
+            weighed = run.trainer.weigh(count) if count else None
     except INVALID as error:
         problems.append(f"The model fails on some of the guide's draws: {error}")
         return unchecked._replace(problems=tuple(problems))
@@ -56,28 +57,29 @@ def diagnose(run: Run, sampler: Sampler) -> Diagnosis:
     if not finite.any():
         run.fail()
     elbo = float(log_weights[finite].mean())
-    weights, k = psis.smooth(log_weights)
+    values = values[finite]
+    weights, k = psis.smooth(log_weights[finite])
     if values.shape[1] and (values == values[0]).all():
         k = math.inf
         problems.append(
             "The guide is a point estimate, so it says nothing about uncertainty. Leave guide= out "
             "to fit a distribution."
         )
-    elif not sampler.data.survey.names("continuous", "discrete"):
+    elif not run.trainer.data.survey.names("continuous", "discrete"):
         k = 0.0  # There is nothing to approximate.
     elif k > _LARGEST_K and not _nearly_equal(log_weights):
         problems.append(
             f"The guide misses part of the posterior (Pareto k is {k:.2f}, above {_LARGEST_K}), so "
             f"its spreads are likely too narrow and its means may be off. {_RICHER}"
         )
-    elif (correction := _correction(weights, values)) > _LARGEST_CORRECTION:
+    elif (correction := _largest_correction(run, weights, values)) > _LARGEST_CORRECTION:
         problems.append(
-            "The posterior's shape is not the guide's: importance weights move a mean or an sd by "
-            f"at least {correction:.2f} sd. {_RICHER}"
+            "The posterior's shape is not the guide's: some mean or sd is off by at least "
+            f"{correction:.2f} sd. {_RICHER}"
         )
     if (invalid := 1 - float(finite.double().mean())) > 0.005:
         problems.append(
-            f"The model has no density at {invalid:.0%} of the guide's draws. Give the latent sites "
+            f"The model has no density at {invalid:.0%} of the guide's draws. Give the sites "
             "priors whose support the model can use."
         )
     if run.trainer.rival_mode(elbo):
@@ -94,41 +96,51 @@ def _training_problems(run: Run) -> list[str]:
         return []
     if run.stopped:
         return [
-            f"The fit was stopped at step {run.step}, before it converged. Call result.resume()."
+            f"The fit was stopped at step {run.step}, before it converged. Resume it to finish."
         ]
     advice = ", or use larger batches" if run.trainer.data.noisy else ""
-    return [f"The fit had not converged after {run.step} steps. Call result.resume(){advice}."]
+    return [f"The fit had not converged after {run.step} steps. Resume it with more steps{advice}."]
 
 
-def _affordable_draws(sampler: Sampler) -> int:
-    data = sampler.data
+def _affordable_draws(trainer: Trainer) -> int:
+    data = trainer.data
     if not data.sweepable:
         return 0
-    count = 2**29 // (sampler.elements * data.part_count)
-    if not sampler.is_batched():
-        count = min(count, 20_000 // (len(data.survey.sites) * data.part_count))
+    count = 2**29 // (trainer.elements * data.part_count)
+    if not trainer.weighs_in_batches():
+        count = min(count, 1000, 20_000 // (len(data.survey.sites) * data.part_count))
     return min(max(count, 256), 8192) if count >= 8 else 0
 
 
 def _nearly_equal(log_weights: Tensor) -> bool:
     """Whether the weights hardly vary. Their tail's shape then says little: it ignores scale."""
     weights = log_weights.nan_to_num(-math.inf).softmax(0)
-    return len(weights) >= 2000 and float(1 / weights.square().sum()) > 0.85 * len(weights)
+    return len(weights) >= _ENOUGH_DRAWS and float(1 / weights.square().sum()) > 0.85 * len(weights)
 
 
-def _correction(weights: Tensor, values: Tensor) -> float:
-    """The largest change that weighting makes to a mean or log sd, beyond Monte Carlo error."""
-    values = values[:, values.std(0) > 0] if values.shape[1] else values
-    if not values.shape[1]:
+def _largest_correction(run: Run, weights: Tensor, values: Tensor) -> float:
+    """How far importance weights move the guide's moments, with and without wider draws."""
+    varies = (values != values[0]).any(0)
+    if not varies.any():
         return 0.0
-    standard = (values - values.mean(0)) / values.std(0)
-    excess = (weights - 1 / len(weights))[:, None]
+    mean, sd = values.mean(0), values.std(0)
+    samples = [(weights, values)]
+    with run.streams("tails"):
+        wide = run.trainer.weigh_widely(len(values)) if len(values) >= _ENOUGH_DRAWS else None
+    if wide is not None:
+        usable = wide[0].isfinite() & wide[1].isfinite().all(1)
+        samples.append((psis.smooth(wide[0][usable])[0], wide[1][usable]))
+    return max(_correction(w, ((v - mean) / sd)[:, varies]) for w, v in samples)
+
+
+def _correction(weights: Tensor, standard: Tensor) -> float:
+    """The largest weighted mean or log sd of standardised values, beyond Monte Carlo error."""
     mean = weights @ standard
     squares = (standard - mean).square()
     variance = weights @ squares
-    mean_error = torch.linalg.vector_norm(excess * (standard - mean), dim=0)
-    variance_error = torch.linalg.vector_norm(excess * (squares - variance), dim=0)
-    allowance = math.sqrt(2 * math.log(2 * values.shape[1]))  # The largest of so many errors.
+    mean_error = torch.linalg.vector_norm(weights[:, None] * (standard - mean), dim=0)
+    variance_error = torch.linalg.vector_norm(weights[:, None] * (squares - variance), dim=0)
+    allowance = math.sqrt(2 * math.log(2 * standard.shape[1])) + 0.5  # for so many comparisons
     shifts = mean.abs() - allowance * mean_error
     stretches = (variance.log().abs() - allowance * variance_error / variance) / 2
-    return float(torch.maximum(shifts, stretches).max())
+    return float(torch.maximum(shifts, stretches).nan_to_num(0.0).max())

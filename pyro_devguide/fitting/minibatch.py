@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyro
@@ -73,8 +74,33 @@ def _run_sliced(slicing: Any, program: Program, /, *args: Any, **kwargs: Any) ->
     keys, plate, rows, size = slicing
     indices = pyro.plate(plate, rows, subsample_size=size).indices
     some_args, some_kwargs = _select((args, kwargs), keys, indices)
-    with _Widen(plate, rows, hide=True):
+    with _Widen(plate, rows, indices):
         return program(*some_args, **some_kwargs)
+
+
+@dataclass(frozen=True)
+class _Feed:
+    """A loader's batches by step number. Frozen, so that a captured step does not watch it."""
+
+    loader: DataLoader
+    streams: Streams
+    pending: dict[int, Iterator[Any]] = field(default_factory=dict)
+
+    def batch(self, step: int) -> Any:
+        epoch, position = divmod(step, len(self.loader))
+        batches = self.pending.pop(step, None)
+        if batches is None or position == 0:
+            self.pending.clear()
+            batches = itertools.islice(self.epoch(epoch), position, None)
+        self.pending[step + 1] = batches
+        return next(batches)
+
+    def epoch(self, number: int) -> Iterator[Any]:
+        """An epoch's batches, in an order that a resumed fit can repeat."""
+        with self.streams("epoch", number):
+            batches = iter(self.loader)
+            first = next(batches)  # The sampler draws its order only now.
+        return itertools.chain([first], batches)
 
 
 class Loaded(Data):
@@ -83,16 +109,15 @@ class Loaded(Data):
     fixed_call = False
 
     def __init__(self, model: Program, call: Call, plate: str | None, streams: Streams) -> None:
-        (self.loader, *self.args), self.kwargs = call
-        self.streams = streams
+        (loader, *self.args), self.kwargs = call
         try:
-            self.rows, self.batches = len(self.loader.dataset), len(self.loader)
+            self.rows, self.batches = len(loader.dataset), len(loader)
         except TypeError:
             raise ValueError("fit needs a DataLoader whose dataset has a length.") from None
         if not self.batches:
             raise ValueError("The DataLoader gives no batches.")
-        self._next_step, self._epoch = -1, iter(())
-        self.example = next(self._open(0))
+        self.feed = _Feed(loader, streams)
+        self.example = next(self.feed.epoch(0))
         first = self._call(self.example)
         survey = Survey.of(model, *first)
 
@@ -118,9 +143,10 @@ class Loaded(Data):
         return self.batches
 
     def parts(self) -> Iterator[Part]:
-        size = self.loader.batch_size
-        rows = self.batches * size if self.loader.drop_last else len(self.loader.sampler)
-        for batch in self._open(0):
+        loader = self.feed.loader
+        size = loader.batch_size
+        rows = self.batches * size if size and loader.drop_last else len(loader.sampler)  # type: ignore[arg-type]
+        for batch in self.feed.epoch(0):
             tensors = _leaves(batch)
             yield Part(len(tensors[0]) / rows if size else 1 / self.batches, tensors)
 
@@ -132,21 +158,9 @@ class Loaded(Data):
         return guide if self.plate is None else _Widen(self.plate, self.rows)(guide)
 
     def take(self, svi: BlockSVI, step: int, count: int) -> Tensor:
-        losses = []
-        for current in range(step, step + count):
-            epoch, position = divmod(current, self.batches)
-            if position == 0 or current != self._next_step:
-                self._epoch = itertools.islice(self._open(epoch), position, None)
-            self._next_step = current + 1
-            losses.append(svi.steps(1, *self._call(next(self._epoch))))
-        return torch.cat(losses)
-
-    def _open(self, epoch: int) -> Iterator[Any]:
-        """An epoch's batches, in an order that a resumed fit can repeat."""
-        with self.streams("epoch", epoch):
-            batches = iter(self.loader)
-            first = next(batches)  # The sampler draws its order only now.
-        return itertools.chain([first], batches)
+        calls = (self._call(self.feed.batch(each)) for each in range(step, step + count))
+        losses = [svi.steps(1, *call) for call in calls]
+        return torch.cat([loss.to(losses[0]) for loss in losses])
 
     def _call(self, batch: Any) -> Call:
         if isinstance(batch, Mapping):
@@ -155,15 +169,15 @@ class Loaded(Data):
 
 
 class _Widen(Messenger):
-    """Makes a plate over a batch stand for ``rows`` rows."""
+    """Makes a plate over a batch stand for ``rows`` rows, of which the batch holds ``indices``."""
 
-    def __init__(self, plate: str, rows: int, hide: bool = False) -> None:
+    def __init__(self, plate: str, rows: int, indices: Tensor | None = None) -> None:
         super().__init__()
-        self.plate, self.rows, self.hide = plate, rows, hide
+        self.plate, self.rows, self.indices = plate, rows, indices
 
-    def _pyro_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg):
-            msg["stop"] = self.hide and msg["name"] == self.plate
+    def _process_message(self, msg: Any) -> None:
+        if site_is_subsample(msg):  # Hide it behind the plate that drew the indices.
+            msg["stop"] = self.indices is not None and msg["name"] == self.plate
             return
         frames = list(msg["cond_indep_stack"])
         for position, frame in enumerate(frames):
@@ -171,6 +185,16 @@ class _Widen(Messenger):
                 msg["scale"] = msg["scale"] * self.rows / (frame.full_size or frame.size)
                 frames[position] = frame._replace(full_size=self.rows)
         msg["cond_indep_stack"] = tuple(frames)
+
+    def _postprocess_message(self, msg: Any) -> None:
+        """Select the batch's rows of a parameter, as a subsampled plate does."""
+        event_dim = msg["kwargs"].get("event_dim")
+        if msg["type"] not in ("param", "subsample") or event_dim is None or self.indices is None:
+            return
+        for frame in msg["cond_indep_stack"]:
+            value, axis = msg["value"], (frame.dim or 0) - event_dim
+            if frame.name == self.plate and value.dim() >= -axis and value.shape[axis] == self.rows:
+                msg["value"] = value.index_select(axis, self.indices.to(value.device))
 
 
 def _row_plate(survey: Survey, name: str | None, size: int) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_devguide.fitting.parameters import assign, flatten
 from pyro_devguide.fitting.schedule import BLOCKS, Evidence
 from pyro_devguide.fitting.seeding import Streams
-from pyro_devguide.fitting.trainers import STRETCH, Trainer
+from pyro_devguide.fitting.trainer import Trainer
 
 
 class Monitor:
@@ -22,7 +22,7 @@ class Monitor:
         self.trainer, self.streams = trainer, streams
         self.tensors = list(trainer.parameters.values())
         # A network's weights are not identified, so only the loss can say that they are done.
-        self.points = [trainer.parameters[n] for n in trainer.unmeasured if n not in networks]
+        self.points = [p for name, p in trainer.model_parameters().items() if name not in networks]
         self.snapshots: list[Tensor] = []
         self.first = flatten(self.tensors)
         """Where the round began: once the iterates are stationary, at the last round's average."""
@@ -77,7 +77,11 @@ class Monitor:
         parts = net.split([tensor.numel() for tensor in self.tensors])
         steps = stride * (len(self.snapshots) - 1)
         named = zip(self.trainer.parameters, parts, strict=True)
-        return {name: float(part.max()) / steps for name, part in named if len(part) and name != STRETCH}
+        return {
+            name: float(part.max()) / steps
+            for name, part in named
+            if len(part) and name not in self.trainer.steady
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"snapshots": self.snapshots, "first": self.first, "last": self.last}

@@ -36,6 +36,20 @@ def stored(names: Iterable[str]) -> dict[str, Tensor]:
     }
 
 
+def forget(prefix: str) -> None:
+    """Remove from the param store the names that begin with ``prefix``."""
+    store = pyro.get_param_store()
+    for name in [name for name in store if name.startswith(prefix)]:
+        del store[name]
+
+
+def fresh(guide: Any) -> Any:
+    """Keep a new guide from starting at what an earlier fit left in the param store."""
+    if name := getattr(guide, "_pyro_name", ""):
+        forget(f"{name}.")
+    return guide
+
+
 def network_rates(parameters: Mapping[str, Tensor]) -> dict[str, float]:
     """Rates for the parameters of neural networks, which a large step would wreck.
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def progress_bar(
     shown: bool | None, first: int, total: int | None
 ) -> Iterator[Callable[[Run], None]]:
-    """Give a callback that draws a bar on standard error: by default, only if that is a terminal."""
+    """Give a callback that draws a bar on standard error: by default, only on a terminal."""
     from tqdm import tqdm
 
     hidden = None if shown is None else not shown

@@ -16,7 +16,7 @@ from pyro_devguide.fitting.monitor import Monitor
 from pyro_devguide.fitting.parameters import Optimiser
 from pyro_devguide.fitting.schedule import BLOCKS, Schedule
 from pyro_devguide.fitting.seeding import Streams
-from pyro_devguide.fitting.trainers import Trainer
+from pyro_devguide.fitting.trainer import Trainer
 from pyro_devguide.svi import BlockSVI
 
 _LONGEST_BLOCK = 200
@@ -40,6 +40,7 @@ class Run:
             tolerance=0.08 if data.noisy else 0.02,
             negligible_gain=0.01 + 0.002 * weights,
             least_halvings=4 if weights else 2,
+            may_retreat=self.optimiser.adaptive,
             stride=20 if data.noisy else 5,
         )
         self.step = 0
@@ -91,6 +92,8 @@ class Run:
             self.fail()
         if self.schedule.stationary:
             self.monitor.move_to(self.monitor.average_so_far())
+            with self.streams("refinement"):
+                self.trainer.refine()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that ``fit(resume=...)`` needs, made of CPU tensors and plain Python."""
@@ -123,7 +126,7 @@ class Run:
         evidence = monitor.review(losses, self._good_losses)
         speeds = monitor.speeds(schedule.stride)
         verdict = schedule.judge(evidence)
-        if schedule.failures == _MOST_FAILURES:
+        if verdict == "failing" and schedule.setbacks >= _MOST_FAILURES:
             self.fail()
 
         went_wrong = verdict in ("failing", "rising")

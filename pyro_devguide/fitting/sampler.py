@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,11 @@ from pyro.infer import infer_discrete
 from torch import Tensor
 
 from pyro_devguide.fitting.data import Call, Data
-from pyro_devguide.fitting.density import default_elbo
+from pyro_devguide.fitting.estimators import default_elbo
 from pyro_devguide.fitting.survey import LATENT, Program
-from pyro_devguide.fitting.sweep import Collect, Hold, Sweep, Values, full_shape
+from pyro_devguide.fitting.sweep import Collect, Hold, Sweep, Values, full_shape, watched
 from pyro_devguide.fitting.vectorized import chunks
 from pyro_devguide.placement import placed_pair
-
-_WATCHED = 2048  # latent values whose moments the checks follow
 
 
 class Sampler:
@@ -77,7 +75,7 @@ class Sampler:
         return torch.cat(log_weights), torch.cat(values)
 
     @torch.no_grad()
-    def is_batched(self) -> bool:
+    def weighs_in_batches(self) -> bool:
         """Whether ``weigh`` runs from a recording, rather than a Python pass for each draw."""
         sweep = self._sweep(self._run_weight)
         next(sweep(1))
@@ -85,8 +83,10 @@ class Sampler:
 
     @torch.no_grad()
     def watched(self, count: int) -> Tensor:
-        """Draws of the watched values alone."""
-        return next(self._sweep(self._run_watched)(count))[1]["values"]
+        """Draws of the watched values alone; fewer if each takes a Python pass."""
+        sweep = self._sweep(self._run_watched)
+        next(sweep(1))
+        return next(sweep(count if sweep.recorded else count // 8))[1]["values"]
 
     def _sweep(self, run: Callable[..., Values], *names: str) -> Sweep:
         key = (run.__name__, names)
@@ -125,22 +125,8 @@ class Sampler:
         elbo = default_elbo(self.data.survey)
         with Collect() as found:
             loss = elbo.differentiable_loss(self.data.model, self.guide, *call[0], **call[1])
-        return {"log_weight": -torch.as_tensor(loss), "values": self._watch(found.values)}
+        return {"log_weight": -torch.as_tensor(loss), "values": watched(self.data, found.values)}
 
     def _run_watched(self, names: object, call: Call, rows: Values) -> Values:
         guide = placed_pair(self.data.model, self.guide)[1]
-        return {"values": self._watch(self._latent(guide, call))}
-
-    def _watch(self, values: Mapping[str, Tensor]) -> Tensor:
-        """An even selection of the values of the latent sites that all rows share, as a vector."""
-        sites = self.data.survey.sites
-        parts = [
-            values[name].reshape(-1)
-            for name in self.data.survey.names("continuous", "discrete")
-            if not sites[name].is_inside(self.data.row_plates) and name in values
-        ]
-        if not parts:
-            return torch.zeros(0)
-        dtype = torch.float64 if parts[0].dtype == torch.float64 else torch.float32
-        vector = torch.cat([part.to(parts[0].device, dtype) for part in parts])
-        return vector[:: -(-len(vector) // _WATCHED)]
+        return {"values": watched(self.data, self._latent(guide, call))}

@@ -46,10 +46,13 @@ class Schedule:
     """The typical shift below which two averages agree."""
     negligible_gain: float
     least_halvings: int
+    may_retreat: bool = True
+    """Whether a round that diverged can be tried again at a lower rate."""
     stride: int = 5
     """Steps between snapshots."""
     halvings: int = 0
-    failures: int = 0
+    setbacks: int = 0
+    """Rounds in a row that were failing or rising."""
     stationary: bool = False
     converged: bool = False
 
@@ -61,7 +64,7 @@ class Schedule:
     def judge(self, evidence: Evidence) -> Verdict:
         """Take in a round, and set the rate and length of the next."""
         verdict = self._verdict(evidence)
-        self.failures = self.failures + 1 if verdict == "failing" else 0
+        self.setbacks = self.setbacks + 1 if verdict in ("failing", "rising") else 0
         self.halvings += verdict in ("failing", "rising", "stationary")
         self.stationary = verdict == "stationary"
         self.converged = (
@@ -80,7 +83,8 @@ class Schedule:
     def _verdict(self, evidence: Evidence) -> Verdict:
         if evidence.skipped > 0.5:
             return "failing"
-        if evidence.rise > _SETBACK:
+        # A rise that lower rates do not cure is the loss's own, as when a weight is annealed.
+        if evidence.rise > _SETBACK and self.may_retreat and self.setbacks < 3:
             return "rising"
         if evidence.gain > 2.5 * evidence.gain_error + self.negligible_gain:
             return "falling"

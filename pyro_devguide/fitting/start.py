@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.fitting.curvature import root_at, scales_at
+from pyro_devguide.fitting.density import Density
 from pyro_devguide.fitting.gaussian import Anchor, Gaussian
 from pyro_devguide.fitting.lbfgs import Objective, minimise
 from pyro_devguide.fitting.parameters import assign, flatten
@@ -140,6 +141,33 @@ class Search:
         log_p = torch.cat([self.log_density(chunk) for chunk in points.split(self.width)])
         elbo = float((log_p.to(log_q) - log_q).mean())
         return Candidate(elbo if math.isfinite(elbo) else -math.inf, anchor)
+
+
+def refine_mean(density: Density, gaussian: Gaussian) -> None:
+    """Take Newton steps on all the data, which remove the error that minibatches leave in a mean.
+
+    In whitened coordinates the Hessian is near the identity, so the step is the gradient.
+    """
+    noise = gaussian.noise(32, paired=True)
+
+    def gradient() -> Tensor:
+        gaussian.absorb()
+        total = torch.zeros_like(gaussian.shift)
+        for weight, part in density.data.parts():
+            log_p = density.on_part(gaussian.draw(noise)[0], part)[0]
+            total += weight * _gradients(log_p.mean(), [gaussian.shift])[0]
+        return total
+
+    step = gradient()
+    for _ in range(3):
+        if not step.abs().max() > 0.05:
+            return
+        before = gaussian.anchor.loc.clone()
+        assign([gaussian.shift], step)
+        previous, step = step, gradient()
+        if not step.norm() < previous.norm():
+            gaussian.anchor.loc.copy_(before)
+            return
 
 
 def _gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from pyro_devguide.fitting.vectorized import Vectorized, chunks
 from pyro_devguide.placement import placed_pair
 
 Values = dict[str, Tensor]
+_WATCHED = 2048  # latent values whose moments the checks follow
 
 
 class Sweep:
@@ -143,3 +145,17 @@ def full_shape(site: Site, data: Data, of_part: Sequence[int] | None = None) -> 
         if plate.name in data.plates and (axis := site.axis(plate)) is not None:
             shape[axis] = plate.full_size or plate.size
     return torch.Size(shape)
+
+
+def watched(data: Data, values: Mapping[str, Tensor]) -> Tensor:
+    """An even selection of the values of the latent sites that all rows share, as a vector."""
+    parts = [
+        values[name].reshape(-1)
+        for name in data.survey.names("continuous", "discrete")
+        if name in values and not data.survey.sites[name].is_inside(data.row_plates)
+    ]
+    if not parts:
+        return torch.zeros(0)
+    dtype = torch.float64 if parts[0].dtype == torch.float64 else torch.float32
+    vector = torch.cat([part.to(parts[0].device, dtype) for part in parts])
+    return vector[:: math.ceil(len(vector) / _WATCHED)]

@@ -14,6 +14,9 @@ from pyro_devguide import capture
 
 Function = Callable[..., tuple[Tensor, ...]]
 
+CHUNK_ELEMENTS = 2**23
+"""How many numbers a batch of draws may hold."""
+
 INVALID = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
 """What a model raises at a point where it has no density."""
 
@@ -24,7 +27,8 @@ class Vectorized:
     What cannot be recorded runs in a Python loop.
 
     Args:
-        independent: whether each draw has random numbers of its own.
+        independent: true for a sampler, whose draws each have their own random numbers. False for a
+            density, whose points share them and have gradients.
         recordable: false if ``fn`` is known to depend on Python state that changes.
     """
 
@@ -51,7 +55,8 @@ class Vectorized:
         key = tuple((tensor.shape, tensor.dtype) for tensor in (*own, *shared))
         if self.recordable and key not in self._recordings:
             try:
-                self._recordings[key] = capture.batched(self._quietly, *own, *shared)
+                with torch.set_grad_enabled(not self.independent):
+                    self._recordings[key] = capture.batched(self._quietly, *own, *shared)
             except capture.Uncapturable:
                 self.recordable = False
         return self._recordings[key] if self.recordable else None
@@ -83,5 +88,5 @@ def elements_saved(call: Callable[[], object]) -> int:
 
 def chunks(count: int, elements: int) -> list[int]:
     """Split ``count`` draws of ``elements`` numbers each into batches of bounded memory."""
-    size = max(1, 2**23 // elements)
+    size = max(1, CHUNK_ELEMENTS // elements)
     return [min(size, count - start) for start in range(0, count, size)]

@@ -68,6 +68,7 @@ def test_own_elbo_and_optimizer():
     elbo = dg.Trace_ELBO(num_particles=4)
     result = quiet_fit(regression, X, Y, elbo=elbo, optimizer=optimizer, steps=400)
     assert max(regression_errors(result, X, Y)) < 0.1
+    assert result.guide.loc.ne(quiet_fit(regression, X, Y, steps=0).guide.loc).all()
     assert {each.param_groups[0]["lr"] for each in optimizer.optim_objs.values()} == {0.02}
 
 
@@ -120,7 +121,9 @@ def test_resuming_retraces_the_run(options):
         state = torch.load(io.BytesIO(saved), weights_only=True)
         resumed = quiet_fit(skewed, y, resume=state, **options)
         torch.testing.assert_close(resumed.losses, whole.losses, rtol=1e-4, atol=0)
-        torch.testing.assert_close(resumed.draws(5, seed=0), whole.draws(5, seed=0), rtol=1e-3, atol=0)
+        torch.testing.assert_close(
+            resumed.draws(5, seed=0), whole.draws(5, seed=0), rtol=1e-3, atol=0
+        )
         assert pyro.param("width").item() == pytest.approx(width, rel=1e-4)
 
 

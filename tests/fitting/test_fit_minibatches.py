@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.autoguide import init_to_median
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_devguide as dg
@@ -55,7 +56,9 @@ SOURCES = {
 @pytest.mark.parametrize("kind", SOURCES)
 def test_parts_add_up_to_the_whole_density(kind):
     model, args, batch_size = SOURCES[kind]
-    density = Density(source(model, (args, {}), batch_size, None, None, Streams(0)), Request())
+    density = Density(
+        source(model, (args, {}), batch_size, None, None, Streams(0)), Request(), init_to_median
+    )
     points = torch.randn(4, 3, dtype=torch.float64)
     exact = dist.Normal(points @ X.T, 0.5).log_prob(Y).sum(1)
     exact += dist.Normal(0 * points, 1000.0).log_prob(points).sum(1)
@@ -115,7 +118,10 @@ def test_network_is_trained_with_the_guide():
 def test_loader_resumes_in_the_middle_of_an_epoch():
     states = []
     whole = quiet_fit(
-        regression, loader(X[:70], Y[:70]), steps=50, callbacks=lambda r: states.append(r.state_dict())
+        regression,
+        loader(X[:70], Y[:70]),
+        steps=50,
+        callbacks=lambda r: states.append(r.state_dict()),
     )
     resumed = quiet_fit(regression, loader(X[:70], Y[:70]), steps=50, resume=states[0])
     torch.testing.assert_close(resumed.losses, whole.losses)

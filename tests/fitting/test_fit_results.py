@@ -46,7 +46,9 @@ def test_draws_include_deterministic_sites(result):
 
 
 def test_summary(result):
-    table = result.summary(coords={"schools/all": "ABC", "side": ["l", "r"]}, dims={"offset": ["side"]})
+    table = result.summary(
+        coords={"schools/all": "ABC", "side": ["l", "r"]}, dims={"offset": ["side"]}
+    )
     assert list(table.columns) == ["mean", "sd", "5%", "50%", "95%"]
     assert list(table.index[:5]) == ["offset[l]", "offset[r]", "extra[2]", "extra[10]", "effect[A]"]
     assert table.index[-1] == "sum/total[C]"
@@ -56,7 +58,9 @@ def test_summary(result):
 
 
 def test_datatree_survives_netcdf(result, tmp_path):
-    result.to_datatree(50, coords={"schools/all": "ABC"}).to_netcdf(tmp_path / "p.nc", engine="h5netcdf")
+    result.to_datatree(50, coords={"schools/all": "ABC"}).to_netcdf(
+        tmp_path / "p.nc", engine="h5netcdf"
+    )
     with xr.open_datatree(tmp_path / "p.nc", engine="h5netcdf") as tree:
         posterior = tree["posterior"]
         assert posterior["sum.total"].dims == ("chain", "draw", "schools.all")
