@@ -11,14 +11,13 @@ import torch
 from pyro import poutine
 from pyro.infer import autoguide
 from pyro.infer.autoguide.initialization import InitMessenger
-from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide.guides import rehearsal, summaries, survey, unplaced
 from pyro_devguide.guides.initial import Initializer
 from pyro_devguide.guides.layout import Plate
 from pyro_devguide.guides.lifecycle import Change, Device, DType, Lifecycle
 from pyro_devguide.guides.names import Keys
-from pyro_devguide.guides.plates import by_name, recreate
+from pyro_devguide.guides.plates import by_name, check_sizes, recreate
 from pyro_devguide.guides.rehearsal import Rows
 from pyro_devguide.guides.summaries import Levels, Values
 from pyro_devguide.guides.supports import bijection
@@ -43,7 +42,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
     """
 
     _layout: Any = None
-    _transform_for = staticmethod(bijection)
+    _transform_for: Any = staticmethod(bijection)
     _omits_enumerated = True
     _takes_all_rows = False
     _handover: unplaced.Handover | None = None
@@ -176,6 +175,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
         if self._layout is not None:
             wanted = [plate for name, plate in self._layout.plates.items() if name not in plates]
             rows = {} if self._takes_all_rows else self._rows(wanted, args, kwargs)
+            check_sizes(wanted, rows)
             plates |= recreate(wanted, rows, self._layout)
         self.plates = plates
         return plates
@@ -245,12 +245,8 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
                 self.master()._create_plates()
             with poutine.trace() as tracer:
                 self(*args, **kwargs)
-            return {
-                name: site["value"]
-                for name, site in tracer.trace.iter_stochastic_nodes()
-                if not site_is_subsample(site) and not site["infer"].get("is_auxiliary")
-                if names is None or name in names
-            }
+            sites = summaries.latent_sites(tracer.trace).items()
+            return {name: site["value"] for name, site in sites if names is None or name in names}
 
         with self._summarising():
             if self._layout is None:

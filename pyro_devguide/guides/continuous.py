@@ -83,7 +83,7 @@ class AutoContinuous(autoguide.AutoContinuous, TransformingGuide):
 
     def _blame_sites(self, error: ValueError) -> None:
         """Turn a complaint about the whole vector into one about the sites that caused it."""
-        vectors = [p for p in self.parameters(recurse=False) if p.shape == (self.latent_dim,)]
+        vectors = [p.data for p in self.parameters(recurse=False) if p.shape == (self.latent_dim,)]
         if vectors:
             broken = self._layout.split((~torch.stack(vectors).isfinite()).any(0).float())
             if names := [repr(name) for name, flags in broken.items() if flags.any()]:

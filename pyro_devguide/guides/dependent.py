@@ -28,6 +28,7 @@ class DependentGuide(TransformingGuide):
     """
 
     _real_trace: Any
+    _original_model: Any
 
     def _keys(self, names: Any) -> Keys:
         clashes = {name for name in names if name.endswith("_aux")}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -22,7 +22,7 @@ from pyro_devguide.placement.choice import Request
 
 class _Backends(gaussian.AutoGaussianMeta):
     # A table of our own: Pyro's would send Pyro's users to our classes.
-    backends: ClassVar[dict[str, type]] = {}
+    backends: dict[str, type] = {}  # noqa: RUF012
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is AutoGaussian:
@@ -33,7 +33,7 @@ class _Backends(gaussian.AutoGaussianMeta):
         return super().__call__(*args, **kwargs)
 
 
-class AutoGaussian(autoguide.AutoGaussian, DependentGuide, metaclass=_Backends):
+class AutoGaussian(autoguide.AutoGaussian, DependentGuide, metaclass=_Backends):  # type: ignore[metaclass]
     """Pyro's ``AutoGaussian``, with each site's parameters in that site's place.
 
     See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
@@ -63,7 +63,7 @@ class AutoGaussian(autoguide.AutoGaussian, DependentGuide, metaclass=_Backends):
             place = places.get(key, self._layout.place)
             for factors in (self.white_vecs, self.prec_sqrts):
                 parent, _, leaf = key.rpartition(".")
-                tensors = factors.get_submodule(parent)._parameters
+                tensors: Any = factors.get_submodule(parent)._parameters
                 moved = place.move(tensors[leaf + "_unconstrained"].detach())
                 tensors[leaf + "_unconstrained"] = torch.nn.Parameter(moved)
 

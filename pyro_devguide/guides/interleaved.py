@@ -21,14 +21,14 @@ from pyro.poutine.runtime import get_plates
 from pyro.poutine.util import site_is_subsample
 from torch.distributions import Transform, constraints
 
-from pyro_devguide.guides import summaries
+from pyro_devguide.guides import store, summaries
 from pyro_devguide.guides.base import Model
 from pyro_devguide.guides.initial import fill, initial_value, place_of_prior, widened
 from pyro_devguide.guides.layout import Layout
 from pyro_devguide.guides.lifecycle import Change, Device, DType, Lifecycle
 from pyro_devguide.guides.names import Keys, assign
 from pyro_devguide.guides.rehearsal import Call, with_all_rows
-from pyro_devguide.guides.summaries import Levels, Values
+from pyro_devguide.guides.summaries import Levels, Values, latent_sites
 from pyro_devguide.guides.supports import (
     Rounding,
     bijection,
@@ -55,7 +55,7 @@ class _Sites:
     """Plates in which the model takes its data with ``pyro.subsample``."""
 
 
-class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
+class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metaclass]
     """Pyro's ``AutoMessenger``, which runs its model where the data is.
 
     See :class:`AutoGuide` for ``device`` and ``dtype``.
@@ -118,15 +118,15 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
         transform = self._bijection(name, prior)
         value, place = initial_value(self.init_loc_fn, {"name": name, "fn": prior})
         shape = list(prior.shape())
-        for frame in get_plates():
-            dim = frame.dim and frame.dim - prior.event_dim
-            if dim and min(value.dim(), len(shape)) >= -dim and value.size(dim) == frame.full_size:
+        for frame in _frames():
+            dim = frame.dim - prior.event_dim
+            if min(value.dim(), len(shape)) >= -dim and value.size(dim) == frame.full_size:
                 shape[dim] = frame.full_size
         with torch.no_grad():
             loc = transform.inv(fill(value, torch.Size(shape), name))
         event_dim, sites = transform.domain.event_dim, self._sites
         loc, sites.event_dims[name] = self._adjust_plates(loc, event_dim), event_dim
-        sites.places[name] = self._ambient.place_of(place)  # type: ignore[union-attr]
+        sites.places[name] = self._ambient.place_of(place)
         if not has_bounds(prior.support) and not self._is_amortized():
             sites.fixed[name] = prior.support, self._whole_shape(transform, prior)
         return loc, event_dim
@@ -136,15 +136,15 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
 
     def _whole_shape(self, transform: Transform, prior: Any) -> torch.Size:
         shape = list(prior.batch_shape)
-        for frame in get_plates():
-            if frame.vectorized and len(shape) >= -frame.dim and frame.size > 0:
+        for frame in _frames():
+            if len(shape) >= -frame.dim and frame.size > 0:
                 shape[frame.dim] = 1 if frame.name in self._outer_plates else frame.full_size
         return transform.inverse_shape((*shape, *prior.event_shape))
 
     @torch.no_grad()
     def _adjust_plates(self, value: torch.Tensor, event_dim: int) -> torch.Tensor:
-        for frame in get_plates():
-            if frame.vectorized and value.dim() >= event_dim - frame.dim:
+        for frame in _frames():
+            if value.dim() >= event_dim - frame.dim:
                 dim = frame.dim - event_dim
                 if frame.name in self._outer_plates or frame.name in self.amortized_plates:
                     value = value.mean(dim, keepdim=True)
@@ -160,7 +160,9 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
         self._assign("scales", name, PyroParam(scale, constraints.positive, event_dim))
 
     def _assign(self, group: str, name: str, parameter: PyroParam) -> None:
-        assign(self, f"{group}.{self._sites.keys[name]}", parameter)
+        path = f"{group}.{self._sites.keys[name]}"
+        with store.creating(self, path, self._owner):
+            assign(self, path, parameter)
 
     def _read(self, name: str, *groups: str) -> tuple[torch.Tensor, ...]:
         key, event_dim = self._sites.keys[name], self._sites.event_dims[name]
@@ -169,9 +171,9 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
 
     def _in_row_order(self, value: torch.Tensor, event_dim: int) -> torch.Tensor:
         """Pyro subsamples a parameter only if the indices are fewer than the rows: do the rest."""
-        for frame in get_plates():
-            plate = self.trace.nodes.get(frame.name)
-            if plate is None or not plate["infer"].get("may_reorder") or not frame.vectorized:
+        for frame in _frames():
+            plate: Any = self.trace.nodes.get(frame.name)
+            if plate is None or not plate["infer"].get("may_reorder"):
                 continue
             dim = frame.dim - event_dim
             whole = value.dim() >= -dim and value.size(dim) > 1 and frame.size >= frame.full_size
@@ -217,21 +219,14 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
             self(*args, **kwargs)
             plates = {
                 frame.name
-                for name, site in self._latent_sites().items()
+                for name, site in latent_sites(self.trace).items()
                 for frame in site["cond_indep_stack"]
                 if name not in known and frame.name not in self.amortized_plates
             }
-            call = Call(self._model[0], self._ambient, args, kwargs)  # type: ignore[arg-type]
+            call = Call(self._model[0], self._ambient, args, kwargs)
             if plates:
                 call = with_all_rows(call, Layout({}, {}, (), ()), plates)
             yield lambda: self(*call.args, **call.kwargs)
-
-    def _latent_sites(self) -> dict[str, Any]:
-        return {
-            name: site
-            for name, site in self.trace.iter_stochastic_nodes()
-            if not site_is_subsample(site) and not site["infer"].get("is_auxiliary")
-        }
 
     def median(self, *args: Any, **kwargs: Any) -> Values:
         """Run the model with each site at its marginal median in unconstrained space."""
@@ -240,7 +235,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
             run()
             return {
                 name: self._bijection(name, site["infer"]["prior"]).inv(widened(site["value"]))
-                for name, site in self._latent_sites().items()
+                for name, site in latent_sites(self.trace).items()
             }
 
         with self._summarising(args, kwargs) as run:
@@ -260,7 +255,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
         super()._pyro_sample(msg)
         if name in self._centres:
             value = self._bijection(name, prior)(self._centres[name])
-            place = self._ambient.place_of(place_of_prior(prior))  # type: ignore[union-attr]
+            place = self._ambient.place_of(place_of_prior(prior))
             msg["value"] = round_into(value, widened(prior.support), place)
 
     def quantiles(self, quantiles: Levels, *args: Any, **kwargs: Any) -> Values:
@@ -276,13 +271,17 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):
             if is_elementwise(bijection(self._sites.fixed[name][0]))
         }
         with self._summarising(args, kwargs, exact) as run:
-            names = list(self._latent_sites())
+            names = list(latent_sites(self.trace))
             if rest := [name for name in names if name not in exact]:
                 draws = summaries.draw_many(lambda: _pick(run(), rest), 1)
                 result = {n: summaries.empirical_quantiles(levels, d) for n, d in draws.items()}
             for name in exact.intersection(names):
                 result[name] = summaries.normal_quantiles(levels, *self._marginal(name))
         return {name: result[name] for name in names}
+
+
+def _frames() -> list[Any]:
+    return [frame for frame in get_plates() if frame.vectorized]
 
 
 def _pick(values: Values, names: list[str]) -> Values:

@@ -26,6 +26,7 @@ from pyro_devguide.placement.rng import private_rng
 Device = torch.device | str | None
 DType = torch.dtype | None
 Change = Callable[[torch.Tensor], torch.Tensor]
+_SHARED_WITH_COPIES = ("_layout", "prototype_trace", "plates")
 _MODULE_STATE = ("_parameters", "_buffers", "_modules", "_model", "_pending")
 
 
@@ -256,18 +257,20 @@ class Lifecycle(SelfPlaced, PyroModule):
         clone = memo[id(self)] = object.__new__(type(self))
         state = self._state()
         # The copy serves the same model, and shares the records that nobody changes.
-        shared = {name: state.pop(name) for name in ("_layout", "prototype_trace") if name in state}
+        shared = {name: state.pop(name) for name in _SHARED_WITH_COPIES if name in state}
         if (model := state.pop("_model")) is not None:
             handlers, inner = peel(model[0])
             model = handlers, memo.get(id(inner), inner)
 
-        def detach(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_leaf:  # Flows cache their last draw, and its graph cannot be copied.
-                memo[id(tensor)] = tensor.detach()
+        def copy_values(tensor: torch.Tensor) -> torch.Tensor:
+            # Flows cache their last draw, whose graph cannot be copied; and not every device
+            # can copy a whole storage, as torch would.
+            if not (tensor.is_leaf and tensor.requires_grad) and type(tensor) is torch.Tensor:
+                memo.setdefault(id(tensor), tensor.detach().clone())
             return tensor
 
         for module in store.own_modules(self):
-            map_tensors(detach, [*vars(module).values()])
+            map_tensors(copy_values, [*vars(module).values()])
         clone.__setstate__(copy.deepcopy(state, memo) | shared | {"_model": model})
         return clone
 

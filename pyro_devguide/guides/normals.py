@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pyro.infer import autoguide
+from torch.distributions import transform_to
 
 from pyro_devguide.guides.base import Model
 from pyro_devguide.guides.continuous import AutoContinuous
@@ -44,6 +45,18 @@ class AutoMultivariateNormal(autoguide.AutoMultivariateNormal, AutoContinuous):
     ) -> None:
         super().__init__(model, init_loc_fn, as_float(init_scale))
         self._configure(create_plates, device, dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        # A Laplace approximation holds constrained buffers where this class has parameters.
+        if prefix + "scale_tril" in state_dict and "scale_tril" not in self._buffers:
+            factor = state_dict.pop(prefix + "scale")[:, None] * state_dict.pop(
+                prefix + "scale_tril"
+            )
+            scale = factor.diagonal()
+            for name, value in (("scale", scale), ("scale_tril", factor / scale[:, None])):
+                transform = transform_to(getattr(self, name + "_constraint"))
+                state_dict[f"{prefix}{name}_unconstrained"] = transform.inv(value)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class AutoLowRankMultivariateNormal(autoguide.AutoLowRankMultivariateNormal, AutoContinuous):

@@ -9,6 +9,8 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.trace_messenger import TraceMessenger
 
 from pyro_devguide.guides.layout import Layout, Plate, Site
 from pyro_devguide.guides.rehearsal import Rows
@@ -43,6 +45,23 @@ def recreate(plates: Iterable[Plate], rows: Mapping[str, Rows], layout: Layout) 
         created[plate.name] = pyro.plate(plate.name, plate.size, dim=plate.dim, **options)
         created[plate.name].may_reorder = taken is not None and taken.explicit
     return created
+
+
+def check_sizes(plates: Iterable[Plate], rows: Mapping[str, Rows]) -> None:
+    """Refuse to score a model whose plate no longer has the rows that the parameters stand for."""
+    for plate in plates:
+        size = rows[plate.name].size if plate.name in rows else plate.size
+        if size != plate.size and is_traced() and poutine.get_mask() is not False:
+            raise ValueError(
+                f"Plate {plate.name!r} had {plate.size} rows when the guide made parameters for "
+                f"its latent sites, and now has {size}. For minibatches, give the plate the full "
+                "size and subsample=indices; for other data, make a new guide."
+            )
+
+
+def is_traced() -> bool:
+    """Whether sample sites are being recorded, as they are for replay against the model."""
+    return any(isinstance(h, TraceMessenger) and not h.param_only for h in _PYRO_STACK)
 
 
 def visited_sites(layout: Layout, plates: Mapping[str, Any]) -> dict[str, Site]:

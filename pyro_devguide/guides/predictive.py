@@ -41,7 +41,8 @@ class Predictive(pyro.infer.Predictive):
         else:
             model, guide = placed_pair(self.model, self.guide)
             subsampled = _subsampled_plates(guide, args, kwargs)
-            if subsampled and getattr(getattr(self.guide, "_layout", None), "draws_own_rows", 0):
+            layout = getattr(self.guide, "_layout", None)
+            if subsampled and layout is not None and layout.draws_own_rows:
                 raise ValueError(
                     f"The model picks its own rows for plate {min(subsampled)!r}, so they would "
                     "not match the guide's draws. Pass the indices to it as an argument."

@@ -8,6 +8,7 @@ value only if no other guide owns it, which means that the user has put it there
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import pyro
@@ -106,6 +107,17 @@ def refresh(guide: PyroModule, owner: Owner, claim: bool) -> None:
         _put(slot, owner)
 
 
+@contextmanager
+def creating(guide: PyroModule, path: str, owner: Owner | None) -> Iterator[None]:
+    """Surrounds the creation of one more parameter in a guide that is already running."""
+    store, name = pyro.get_param_store(), _prefix(guide) + path
+    if name in store and store._params[name] in _OWNERS:
+        del store[name]  # Pyro would hand over the other guide's tensor itself.
+    yield
+    if owner is not None and name in store:
+        _OWNERS[store._params[name]] = owner
+
+
 def mark(guide: PyroModule, owner: Owner) -> None:
     """Record the owner of a guide's parameters, and leave the store alone."""
     for slot in slots(guide):
@@ -142,9 +154,11 @@ class Stash:
     def __init__(self, guide: PyroModule, lazy_groups: Iterable[str]) -> None:
         store = pyro.get_param_store()
         nested = tuple(
-            module._pyro_name + "."
+            _prefix(module)
             for module in guide.modules()
-            if module is not guide and isinstance(module, SelfPlaced)
+            if module is not guide
+            and isinstance(module, PyroModule)
+            and isinstance(module, SelfPlaced)
         )
         prefixes = _prefix(guide) or tuple(group + "." for group in lazy_groups)
         existing = {slot.name for slot in slots(guide)}

@@ -26,6 +26,8 @@ class AutoStructured(autoguide.AutoStructured, DependentGuide):
     See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
     """
 
+    conditionals: Any
+    dependencies: Any
     median = DependentGuide.median
 
     def __init__(

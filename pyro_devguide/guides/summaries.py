@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.poutine.util import site_is_subsample
 from torch.overrides import TorchFunctionMode
 
 from pyro_devguide.guides.whole import whole_plates
@@ -23,10 +25,17 @@ _DRAWS, _LOOPED_DRAWS, _FEWEST_DRAWS = 20_000, 2_000, 200
 _ELEMENTS_KEPT, _ELEMENTS_AT_ONCE = 2**26, 2**22
 
 
+def latent_sites(trace: Any) -> dict[str, Any]:
+    """The sites of a guide's trace that the model has too."""
+    return {
+        name: site
+        for name, site in trace.iter_stochastic_nodes()
+        if not site_is_subsample(site) and not site["infer"].get("is_auxiliary")
+    }
+
+
 def parse_levels(quantiles: Levels) -> list[float]:
-    levels = torch.as_tensor(quantiles).cpu().reshape(-1).tolist()
-    if not isinstance(quantiles, torch.Tensor) and isinstance(quantiles, Sequence):
-        levels = [float(level) for level in quantiles]
+    levels = torch.as_tensor(quantiles, dtype=torch.float64, device="cpu").reshape(-1).tolist()
     if not levels or not all(0 <= level <= 1 for level in levels):
         raise ValueError(f"quantiles must be numbers between 0 and 1, but got {quantiles!r}")
     return levels
@@ -80,7 +89,8 @@ def draw_many(draw: Callable[[], Values], width: int, free_dim: int | None = Non
 
     def batch() -> Values:
         if free_dim is None:
-            with _BatchedNoise():
+            with _BatchedNoise(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.vmap(lambda _: draw(), randomness="different")(torch.empty(size))
         with pyro.plate("_summary_draws", size, dim=free_dim):
             return {k: v.reshape(size, *example[k].shape) for k, v in draw().items()}

@@ -121,7 +121,8 @@ def lay_out(
     omit_enumerated: bool,
 ) -> Layout:
     """Build the layout of a recording, and leave its trace detached and without omitted sites."""
-    trace, sites, enumerated = recording.trace, {}, []
+    trace: Any = recording.trace
+    sites, enumerated = {}, []
     plates: dict[str, Plate] = {}
     for name, msg in list(trace.nodes.items()):
         msg["fn"] = map_tensors(lambda t: t.detach() if t.requires_grad else t, msg["fn"])

@@ -14,12 +14,11 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import _PYRO_STACK
-from pyro.poutine.trace_messenger import TraceMessenger
 from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide.guides.initial import place_of_prior
 from pyro_devguide.guides.layout import Layout
+from pyro_devguide.guides.plates import is_traced
 from pyro_devguide.guides.point import Delta
 from pyro_devguide.guides.rehearsal import Call, Understudy
 from pyro_devguide.placement.choice import FAULTS
@@ -37,8 +36,7 @@ class Handover:
 
 def awaits_unplaced_model() -> bool:
     """Whether this draw is being traced, for replay, by something that will not place the model."""
-    traces = (handler for handler in _PYRO_STACK if isinstance(handler, TraceMessenger))
-    return not model_is_placed.get() and any(not trace.param_only for trace in traces)
+    return is_traced() and not model_is_placed.get()
 
 
 class _Scorer(Understudy):
@@ -53,7 +51,7 @@ class _Scorer(Understudy):
         super()._pyro_sample(msg)
         name, fn = msg["name"], msg["fn"]
         if site_is_subsample(msg) and name in self.layout.plates:
-            device = fn.device if self.to_priors else self.layout.plates[name].device
+            device: Any = fn.device if self.to_priors else self.layout.plates[name].device
             self.places[name] = Place(torch.device(device), torch.long)
             if msg["value"] is None:
                 msg["value"] = self.places[name].move(fn.sample())

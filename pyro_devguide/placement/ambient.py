@@ -13,11 +13,13 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.util import site_is_subsample
+from torch.overrides import TorchFunctionMode
 
 from pyro_devguide.placement.evidence import peel, search
 from pyro_devguide.placement.place import Place, PlacementError, is_half, map_tensors, tensors_in
 
 REQUESTED = "requested"
+_UNUSUAL = (torch.float64, torch.float16, torch.bfloat16)
 _MISMATCH = re.compile(
     r"same device|same dtype|scalar type|expected device|dtype .* (match|got)", re.I
 )
@@ -75,13 +77,16 @@ class Ambient:
         default = Place.default()
         if witness is None and self.place == default and not self.forces:
             tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-            if all(x.device == default.device and x.dtype != torch.float64 for x in tensors):
+            if all(x.device == default.device and x.dtype not in _UNUSUAL for x in tensors):
                 return model(*args, **kwargs)
         handlers, inner = peel(model)
         with ExitStack() as stack:
             stack.enter_context(self.defaults())
             placer = _Placer(self, inner, (args, kwargs))
-            for prior in {id(p): p for p in search(inner, args, kwargs).priors}.values():
+            evidence = search(inner, args, kwargs)
+            if any(is_half(place.dtype) for place in evidence.data | evidence.parameters):
+                stack.enter_context(_HalfKernels())
+            for prior in {id(prior): prior for prior in evidence.priors}.values():
                 if _holds_only_numbers(prior):
                     placer.on_loan |= stack.enter_context(_relocated(prior, self.place.working))
             # Ours go inside the model's own handlers, to reach the sites that they block.
@@ -93,11 +98,12 @@ class Ambient:
 
 def _holds_only_numbers(prior: Any) -> bool:
     """Whether a prior built ahead of the call, such as a ``PyroSample``'s, came from floats."""
-    floats = (tensor for tensor in tensors_in(prior) if tensor.is_floating_point())
-    roots = (tensor if tensor._base is None else tensor._base for tensor in floats)
     return all(
-        root.dim() == 0 and root.is_cpu and root.dtype == torch.float32 and not root.requires_grad
-        for root in roots
+        Place.of(tensor) == (torch.device("cpu"), torch.float32)
+        and tensor.untyped_storage().nbytes() == tensor.element_size()  # One number, expanded.
+        and not tensor.requires_grad
+        for tensor in tensors_in(prior)
+        if tensor.is_floating_point()
     )
 
 
@@ -116,6 +122,20 @@ def _relocated(prior: Any, place: Place) -> Iterator[set[int]]:
 def is_being_placed() -> bool:
     """Whether a call further up the stack has already chosen the place."""
     return any(isinstance(handler, _Placer) for handler in _PYRO_STACK)
+
+
+class _HalfKernels(TorchFunctionMode):
+    """Computes in single precision what has no half-precision kernel, such as most samplers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except NotImplementedError:
+            half = next((t.dtype for t in tensors_in(args) if is_half(t.dtype)), None)
+            if half is None or getattr(func, "__name__", "").endswith("_"):
+                raise
+        wide = map_tensors(lambda tensor: Place.of(tensor).working.move(tensor), args)
+        return map_tensors(lambda t: Place(t.device, half).move(t), func(*wide, **(kwargs or {})))
 
 
 class _Placer(Messenger):

@@ -91,7 +91,8 @@ def search(*roots: Any) -> Evidence:
 
 
 def _walk(roots: Iterable[Any]) -> Iterator[Any]:
-    seen, queue = {}, deque(roots)
+    seen: dict[int, Any] = {}  # Holding each object keeps its identity from being reused.
+    queue = deque(roots)
     while queue and len(seen) < _OBJECTS:
         item = queue.popleft()
         if isinstance(item, _LEAVES):

@@ -295,3 +295,14 @@ def test_function_as_a_part_runs_in_the_lists_place(device):
     guide.append(part)
     train(regression, guide, 1, *regression_data(device, torch.float64))
     assert (pyro.param("point").device, pyro.param("point").dtype) == (device, torch.float64)
+
+
+@families("list", "diagonal", "regressive_messenger")
+def test_priors_without_a_half_precision_sampler(family):
+    def model(two):
+        w = pyro.sample("w", dist.Gamma(two, two))
+        pyro.sample("p", dist.Beta(w, two))
+
+    two, guide = torch.tensor(2.0, dtype=torch.bfloat16), family(model)
+    assert math.isfinite(train(model, guide, 1, two))
+    assert dg.Predictive(model, guide=guide, num_samples=2)(two)["p"].dtype == torch.bfloat16

@@ -145,15 +145,16 @@ def test_summary_before_the_first_call_asks_for_arguments():
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda guide: saved_and_loaded(guide, weights_only=False)]
 )
-def test_copies_are_independent_and_leave_the_original_whole(family, duplicate):
-    guide = trained(family)
-    expected = seeded_draw(guide, *DATA)
+def test_copies_are_independent_and_leave_the_original_whole(family, duplicate, device):
+    guide, data = family(regression), regression_data(device)
+    train(regression, guide, 1, *data, lr=0.02)
+    expected = seeded_draw(guide, *data)
     twin = duplicate(guide)
-    train(regression, guide, 1, *DATA)
+    train(regression, guide, 1, *data)
     assert guide.model is not None
     del guide
-    same_values(seeded_draw(twin, *DATA), expected)
-    train(regression, twin, 1, *DATA)
+    same_values(seeded_draw(twin, *data), expected)
+    train(regression, twin, 1, *data)
 
 
 @families("normal", "iaf", "list", "gaussian", "normal_messenger")
@@ -199,3 +200,40 @@ def test_stored_value_of_another_shape_is_named():
 
 def test_pyros_own_classes_are_untouched():
     assert type(autoguide.AutoGaussian(regression)).__module__.startswith("pyro.")
+
+
+def test_laplace_approximation_loads_into_a_multivariate_normal():
+    mode = dg.AutoLaplaceApproximation(regression)
+    train(regression, mode, 30, *DATA)
+    laplace = mode.laplace_approximation(*DATA)
+    fresh = dg.AutoMultivariateNormal(regression)
+    fresh.load_state_dict(laplace.state_dict())
+    fresh.initialize(*DATA)
+    same_values(seeded_draw(fresh, *DATA), seeded_draw(laplace, *DATA))
+
+
+def test_sites_that_appear_later_are_not_shared_either():
+    def model(count):
+        for i in range(count):
+            pyro.sample(f"z_{i}", dist.Normal(1.0, 1.0))
+
+    first, second = (dg.AutoNormalMessenger(model).initialize(1) for _ in range(2))
+    first(2)
+    values = snapshot(first)
+    train(model, second, 2, 2)
+    same_values(snapshot(first), values)
+
+
+def test_model_and_guide_are_copied_together(device):
+    class Model(pyro.nn.PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.w = pyro.nn.PyroSample(dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+
+        def forward(self, x, y):
+            pyro.sample("y", dist.Normal(x @ self.w, 1.0).to_event(1), obs=y)
+
+    model, data = Model(), regression_data(device, torch.float64)
+    twin = copy.deepcopy(dg.Trace_ELBO()(model, dg.AutoNormal(model).initialize(*data)))
+    assert twin(*data).dtype == torch.float64
+    assert pyro.poutine.unwrap(twin.guide.model) is twin.model

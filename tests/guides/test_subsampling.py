@@ -203,3 +203,13 @@ def test_plate_keeps_its_device(device):
 
     trace = poutine.trace(dg.AutoNormal(model)).get_trace()
     assert poutine.replay(model, trace)().device == device
+
+
+def test_plate_that_changes_its_size_is_named():
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    guide = dg.AutoNormal(model).initialize(Y)
+    with pytest.raises(ValueError, match=r"'rows' had 6 rows.*now has 1"):
+        train(model, guide, 1, Y[:1])
