@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import sysconfig
 import traceback
@@ -18,9 +19,11 @@ from pyro_devguide.runner.messages import RunError, quoted, suggestion
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
-    str(Path(__file__).parents[1]),
+    str(Path(__file__).parents[1]) + os.sep,
     "<",
 )
+# A file that a config names is the user's, even where it is installed among the libraries.
+_named_files: set[str] = set()
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -32,10 +35,10 @@ def blamed_on(activity: str) -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:
-        raise RunError(f"{activity} failed: {describe(error)}") from error
+        raise RunError(f"{activity} failed: {_describe(error)}") from error
 
 
-def describe(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     """An exception in a few lines, with the innermost frames that are not a library's."""
     if isinstance(error, SyntaxError):
         where = f"{error.filename}, line {error.lineno}"
@@ -47,16 +50,10 @@ def describe(error: BaseException) -> str:
     # Pyro also raises a copy of some errors, so the user's line may be in the cause.
     frames = traceback.extract_tb(error.__traceback__)
     frames += traceback.extract_tb(error.__cause__.__traceback__) if error.__cause__ else []
-    ours = [
-        index for index, frame in enumerate(frames) if frame.filename.startswith(_LIBRARIES[-2])
-    ]
-    own = [frame for frame in frames[ours[0] if ours else 0 :] if _is_users(frame.filename)]
+    own = [frame for frame in frames if _is_users(frame.filename)]
     shown = {(f.filename, f.lineno): f for f in own[-3:]}.values()
     lines += [f"  {f.filename}, line {f.lineno}, in {f.name}\n    {f.line}" for f in shown]
     return "\n".join(lines)
-
-
-_named_files: set[str] = set()
 
 
 def _is_users(filename: str) -> bool:

@@ -151,6 +151,23 @@ def test_one_column_shows_the_decimal_mark_of_another(tmp_path):
     assert data.arguments["x"].tolist() == [1200]
 
 
+def test_a_short_row_is_announced(tmp_path, capsys):
+    read(tmp_path / "rows.csv", "x,y,z\n1,2,\n4,6\n7,8,9\n", lambda x, y: None)
+    assert "line 3: 2 fields, but the header has 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_wide_row_is_refused_where_pandas_starts_a_new_chunk(tmp_path, encoding):
+    text = "x,y\n" + "1,2\n" * 2**18 + "1,2,5\n1,2\n"
+    with pytest.raises(RunError, match=f"line {2**18 + 2}: 3 fields"):
+        read(tmp_path / "rows.csv", text.encode(encoding), lambda x, y: None)
+
+
+def test_one_column_does_not_serve_two_arguments_that_differ_in_case(tmp_path):
+    data = read(tmp_path / "rows.csv", "n,Y\n1,2\n", lambda n, y, N=None: None)
+    assert list(data.arguments) == ["n", "y"]
+
+
 def test_a_single_column_may_have_decimal_commas(tmp_path):
     data = read(tmp_path / "rows.csv", "y\n1,5\n2\n\n", lambda y: None)
     assert data.arguments["y"].tolist() == [1.5, 2]

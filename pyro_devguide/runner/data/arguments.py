@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -42,21 +42,25 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
     wanted = {name: ColumnSpec() for name in parameters.named if name not in counts} | spec.columns
     columns = _read_sources(spec, _request(spec, wanted))
 
-    used = {fold(source) for name in wanted for source in _sources(name, wanted[name])}
-    for column in columns:
-        if fold(column.name) not in used and column.name != spec.row_labels:
-            if column.source == _INLINE:
-                parameters.require(column.name, _INLINE)
-            if parameters.takes_any:
-                wanted[column.name] = ColumnSpec()
+    sources = {source for name in wanted for source in _sources(name, wanted[name])}
+    used = {fold(source) for source in (*sources, spec.row_labels or "")}
+    for column in (column for column in columns if fold(column.name) not in used):
+        if column.source == _INLINE:
+            parameters.require(column.name, _INLINE)
+        if parameters.takes_any:
+            wanted[column.name] = ColumnSpec()
 
     arrays: list[Argument] = []
     for name, column_spec in wanted.items():
+        own = _sources(name, column_spec)
+        # The column x cannot stand in for X as well, where the model asks for both.
+        others = sources.difference(own)
+        free = [column for column in columns if column.name not in others]
         parameter = parameters.named.get(name)
         optional = parameter and parameter.default is not parameter.empty
-        if optional and name not in spec.columns and find(columns, name) is None:
+        if optional and name not in spec.columns and find(free, name) is None:
             continue
-        found = [_column(columns, source, name) for source in _sources(name, column_spec)]
+        found = [find(free, source) or _absent(columns, source, name) for source in own]
         if found[0].cells.ndim == 0 and not isinstance(column_spec.source, list):
             data.arguments[name] = _single(found[0], name, parameters)
         else:
@@ -64,7 +68,7 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
 
     kept = _fill(data, arrays, spec.missing, dtype)
     if spec.row_labels:
-        labels = _column(columns, spec.row_labels, None).cells
+        labels = (find(columns, spec.row_labels) or _absent(columns, spec.row_labels, None)).cells
         labels = labels[kept] if kept is not None and len(labels) == len(kept) else labels
         data.row_labels = [cells.label(label) for label in np.ravel(labels)]
     return data
@@ -101,9 +105,7 @@ def _read_sources(spec: DataSpec, request: Request) -> list[Column]:
     return columns + [from_values(name, value, _INLINE) for name, value in spec.values.items()]
 
 
-def _column(columns: list[Column], name: str, argument: str | None) -> Column:
-    if column := find(columns, name):
-        return column
+def _absent(columns: list[Column], name: str, argument: str | None) -> NoReturn:
     if not columns:
         raise RunError(f"the model needs {quoted(name)}, but the config gives no data.")
     sources = " and ".join(dict.fromkeys(column.source for column in columns))

@@ -24,7 +24,7 @@ from pyro_devguide.runner.data.columns import (
     is_blank,
     refuse_totals,
 )
-from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.messages import RunError, note
 from pyro_devguide.runner.text import to_utf8
 
 _SEPARATORS = ",;\t| "
@@ -88,6 +88,7 @@ def read_delimited(
     if not len(kept):
         raise RunError(f"{source} has no rows below its header on line {body.header.first_line}.")
     frame = frame if len(kept) == len(frame) else frame.iloc[kept]
+    _note_short_rows(body, frame)
     # Text stays in pandas's compact arrays, rather than become a Python object for each cell.
     arrays = [s.array if s.dtype.kind == "O" else s.to_numpy() for _, s in frame.items()]
     columns = [
@@ -123,11 +124,8 @@ def _find_body(content: bytes, source: str, request: Request) -> _Body:
                 continue
             # Spaces split a title or a long name too, so they count only if the rows agree.
             following = widths[index + 1 : index + 6]
-            if (
-                separator == " "
-                and not request.spec.separator
-                and set(following) != {widths[index]}
-            ):
+            doubtful = separator == " " != request.spec.separator
+            if doubtful and set(following) != {widths[index]}:
                 continue
             fits = all(width <= len(row.fields) for width in following)
             score = request.matches(row.fields), widths[index] > 1 or fits, widths[index]
@@ -189,6 +187,22 @@ def _check_widths(body: _Body) -> int:
                 f"A value that contains {body.separator!r} needs quotation marks."
             )
     return row.first_line
+
+
+def _note_short_rows(body: _Body, frame: pd.DataFrame) -> None:
+    """A row that lacks a field may lack one in the middle, which shifts the numbers after it."""
+    width = _width(body.header.fields)
+    if frame[width - 1].dtype.kind != "f" or not frame[width - 1].hasnans:
+        return
+    separators = np.count_nonzero(np.frombuffer(body.content, np.uint8) == ord(body.separator))
+    if separators == (len(frame) + 1) * (len(body.header.fields) - 1):
+        return
+    short = (row for row in body.rows() if _width(row.fields) and len(row.fields) < width)
+    if row := next(short, None):
+        note(
+            f"{body.source}, line {row.first_line}: {len(row.fields)} fields, but the header has "
+            f"{width}. Such rows are read as lacking their last columns."
+        )
 
 
 def _filled_rows(body: _Body, frame: pd.DataFrame) -> range | np.ndarray:
