@@ -25,7 +25,7 @@ _REFUSED = {
     Tensor.__deepcopy__: "it deep-copies a tensor",
 }
 _WATCHED = {*_READERS, *_PRINTERS, *_CONSTRUCTORS, *_REFUSED}
-_WATCHED |= {Tensor.register_hook, Tensor.__getitem__}
+_WATCHED |= {Tensor.register_hook, Tensor.__getitem__, torch.nn.functional.one_hot}
 
 
 class Escapes(TorchFunctionMode):
@@ -39,6 +39,8 @@ class Escapes(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is Tensor.__getitem__:
             return self._index(*args)
+        if func is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
         if func in _PRINTERS and args[0].is_floating_point():
             with self._paused():  # Text for a log. An integer may be part of a site's name.
                 return func(*args, **kwargs)
@@ -97,6 +99,13 @@ class Escapes(TorchFunctionMode):
             yield
         finally:
             self.recorder.paused = False
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own version reads the indices into Python to check their range."""
+    if num_classes < 0 or tensor.dtype is not torch.int64:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
 def _is_plain(item: Any) -> bool:

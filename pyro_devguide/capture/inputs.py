@@ -42,6 +42,7 @@ class Inputs:
         self.watched: list[Tensor] = []  # Each must keep its memory and `requires_grad`.
         self.fetches: list[tuple[int, Fetch]] = []
         self._gathers: list[tuple[Tensor, Callable[[Sequence[Tensor]], list[Tensor]]]] = []
+        self._scatters: list[tuple[list[Tensor], Sequence[Tensor]]] = []
         self._fills: list[Callable[[], Any]] = []
         self._draws: list[tuple[Hashable, tuple[Tensor, int, Value]]] = []
         self._place = {id(tensor): i for i, tensor in enumerate(arguments)}
@@ -56,13 +57,15 @@ class Inputs:
 
         kinds: dict[Hashable, list[Value]] = defaultdict(list)
         for value in loose:
-            alone = value.size > SMALL_TENSOR or value in tape.writes
-            kinds[value if alone else (value.dtype, value.device, value.differentiable)].append(
-                value
-            )
+            kind = value.dtype, value.device, value.differentiable, value in tape.writes
+            kinds[value if value.size > SMALL_TENSOR else kind].append(value)
         for values in kinds.values():
             if len(values) > MANY_TENSORS:
-                self._add_copied(values, [loose[value] for value in values], arguments)
+                pieces = self._add_copied(values, [loose[value] for value in values], arguments)
+                if values[0] in tape.writes:
+                    self._scatters.append(
+                        (pieces, self.tensors[-1].split([v.size for v in values]))
+                    )
             else:
                 for value in values:
                     self._add_alone(value, loose[value], arguments)
@@ -73,6 +76,11 @@ class Inputs:
             self.tensors[slot] = fetch(arguments)
         for memory, pieces in self._gathers:
             torch.cat(pieces(arguments), out=memory)
+
+    def store(self) -> None:
+        """Pass on what a run wrote to the copies of pooled tensors."""
+        for originals, copies in self._scatters:
+            torch._foreach_copy_(originals, copies)
 
     def draw(self) -> None:
         for fill in self._fills:
@@ -116,7 +124,8 @@ class Inputs:
 
     def _add_copied(
         self, values: Sequence[Value], sources: Sequence[Input], arguments: Sequence[Tensor]
-    ) -> None:
+    ) -> list[Tensor]:
+        """Pool tensors by copying them at each step. Returns a list of them that stays current."""
         fetches = list(map(self._fetch, sources))
         moving = [(i, fetch) for i, fetch in enumerate(fetches) if fetch]
         flat = [
@@ -133,6 +142,7 @@ class Inputs:
         memory = torch.cat(flat)
         self._gathers.append((memory, pieces))
         self._add_pool(values, memory)
+        return flat
 
     def _add_noise(self, tape: Tape) -> None:
         """Noise is drawn ahead of the graph, so that replayed and compiled steps agree."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import noise
-from .tape import Uncapturable
+from .tape import CONCAT, Uncapturable
 
 aten = torch.ops.aten
 
@@ -77,6 +77,16 @@ INDEXED_ALONG_DIM = {aten.gather, aten.index_select, aten.index_add, aten.scatte
 INDEXED_BY_LIST = {aten.index, aten.index_put}
 
 
+# vmap lacks good rules for these, but they treat a leading dimension as a batch by themselves.
+BATCH_BY_THEMSELVES = {
+    getattr(aten, name).default
+    for name in (
+        *("_standard_gamma", "_sample_dirichlet", "poisson", "binomial"),
+        *("_standard_gamma_grad", "_dirichlet_grad"),
+    )
+}
+
+
 class Traits(NamedTuple):
     """All that the recorder asks about an operator, found with one lookup."""
 
@@ -131,6 +141,23 @@ def _kind(op: Any) -> Kind:
     if "dynamic_output_shape" in tags and op is not aten.index.Tensor:
         return Kind.SIZED_BY_VALUE
     return Kind.PURE
+
+
+@cache
+def can_be_batched(op: Any) -> bool:
+    """Without a rule vmap would loop, at a greater cost than separate calls."""
+    return (
+        op is CONCAT
+        or op in BATCH_BY_THEMSELVES
+        or any(
+            torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+            for key in (
+                "FuncTorchBatched",
+                "FuncTorchBatchedDecomposition",
+                "FuncTorchDynamicLayerFrontMode",
+            )
+        )
+    )
 
 
 @cache

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from . import passes as rewrites
 from . import schedule
 from .operands import Operands, Reader, Results
+from .operators import BATCH_BY_THEMSELVES
 from .tape import CONCAT, Node, Passes, Value, Window
 
 Instruction = Callable[[Results], Sequence[Any]]
@@ -37,7 +38,7 @@ class Plan:
         nodes = rewrites.pruned(nodes, outputs)
         if passes.flatten:
             nodes = rewrites.with_flat_sums(nodes, outputs)
-        self._differentiated = rewrites.on_gradient_path(nodes, outputs)
+        differentiated = rewrites.on_gradient_path(nodes, outputs)
         self._order_free = rewrites.order_free_concats(nodes, outputs)
 
         places: dict[Value, tuple[Value, int]] = {}
@@ -45,7 +46,7 @@ class Plan:
             _lodge(members, pool, places)
         homes = {value: pool for value, (pool, _) in places.items()}
         batches = (
-            schedule.batches(nodes, self._differentiated, homes)
+            schedule.batches(nodes, differentiated, homes)
             if passes.batch
             else [[node] for node in nodes]
         )
@@ -59,16 +60,12 @@ class Plan:
         ]
         self._outputs = [self._operands.one(window) for window in outputs]
         self.size = len(batches)
-        del self._operands, self._differentiated, self._order_free  # They hold the whole tape.
 
     def run(self, inputs: Mapping[Value, Any], recorded_draws: bool = False) -> list[Any]:
         results: Results = dict(inputs)
-        with warnings.catch_warnings():
-            # Where vmap lacks a rule it loops, which is only what the user's code did.
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            for instruction, values, drawn in self._steps:
-                tensors = drawn if drawn and recorded_draws else instruction(results)
-                results.update(zip(values, tensors, strict=True))
+        for instruction, values, drawn in self._steps:
+            tensors = drawn if drawn and recorded_draws else instruction(results)
+            results.update(zip(values, tensors, strict=True))
         return [read(results) for read in self._outputs]
 
     def _instruction(self, batch: Sequence[Node]) -> Instruction:
@@ -100,16 +97,30 @@ class Plan:
             readers.append(read)
             dims.append(0)
 
-        call = torch.vmap(
-            lambda _, *operands: node.call(iter(operands)), (0, *dims), randomness="different"
-        )
-        rows = torch.empty(count)  # Gives the batch its size, should every operand be shared.
+        call = _batched_call(node, dims, count)
 
         def instruction(results: Results) -> list[Tensor]:
-            tensors = call(rows, *(read(results) for read in readers))
+            tensors = call(*(read(results) for read in readers))
             return [t.to(value.dtype) for t, value in zip(tensors, outputs, strict=True)]
 
         return instruction
+
+
+def _batched_call(
+    node: Node, dims: Sequence[int | None], count: int
+) -> Callable[..., list[Tensor]]:
+    """``node``'s operator over ``count`` rows. An operand whose dim is None is shared."""
+    if node.op in BATCH_BY_THEMSELVES and node.orders == (None,):
+        shape = (count, *node.outputs[0].shape)  # type: ignore[union-attr]
+
+        def spread(tensor: Tensor, dim: int | None) -> Tensor:
+            while dim is not None and tensor.dim() < len(shape):
+                tensor = tensor.unsqueeze(1)
+            return tensor.expand(shape)
+
+        return lambda *operands: node.call(map(spread, operands, dims))
+    call = torch.vmap(lambda _, *each: node.call(iter(each)), (0, *dims), randomness="different")
+    return partial(call, torch.empty(count))  # It sizes a batch whose operands are all shared.
 
 
 def _moved(read: Reader, device: torch.device) -> Reader:

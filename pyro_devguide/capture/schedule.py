@@ -11,6 +11,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Sequence
 
+from .operators import can_be_batched
 from .tape import CONCAT, Node, Value
 
 SMALLEST_BATCH = 4
@@ -84,7 +85,8 @@ def _kinds(nodes: Sequence[Node], differentiated: Container[Node | None]) -> lis
             else (w.shape, w.value.dtype, w.value.device)
             for w in (() if node.op is CONCAT else node.operands)
         )
-        alone = any(v is not None and v.size >= _LARGE_RESULT for v in node.outputs)
+        large = any(v is not None and v.size >= _LARGE_RESULT for v in node.outputs)
+        alone = large or not can_be_batched(node.op)
         kind = (id(node.op), node.args, node.kwargs, node.orders, node in differentiated)
         kinds.append(numbers.setdefault(node if alone else (kind, operands, results), len(numbers)))
     return kinds

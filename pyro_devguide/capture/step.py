@@ -63,7 +63,7 @@ class Step:
             for i, members in enumerate(self._members)
             if i < self._updated or any(value in recording.gradients for value in members)
         ]
-        self._written = [inputs.values.index(value) for value in tape.writes]
+        self._written = [i for i, members in enumerate(self._members) if members[0] in tape.writes]
         self._leaves = [
             [(tape.inputs[v].tensor, v in recording.gradients) for v in self._members[i]]
             for i in self._trained[self._updated :]
@@ -91,7 +91,9 @@ class Step:
     def run(self) -> Sequence[Tensor]:
         """Take a step on the loaded arguments, with new noise."""
         self.inputs.draw()
-        return self._runner(self.inputs.tensors)
+        results = self._runner(self.inputs.tensors)
+        self.inputs.store()
+        return results
 
     def gradients(self, results: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Pair each leaf that the update left alone with its gradient from a run."""
@@ -127,7 +129,10 @@ class Step:
         builder = Builder(tape, recording.passes)
         loss = tape.outputs[0]._replace(shape=(), strides=())
         outputs = [loss._replace(detached=True) if self.joint else loss]
-        outputs += [_all_true(builder, loss.value.device), *tape.writes.values()]
+        outputs.append(_all_true(builder, loss.value.device))
+        for i in self._written:
+            pieces = [tape.writes[value] for value in self._members[i]]
+            outputs.append(builder.concat(pieces, self.inputs.values[i].shape))
         if self.joint:
             found = dict(zip(recording.gradients, tape.outputs[1:], strict=True))
             for i in self._trained:

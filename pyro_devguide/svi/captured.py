@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 import torch
 from pyro.optim import PyroOptim
@@ -44,7 +45,7 @@ class Captured:
         self.lifted = {i: loss.new_full((), call.floats[i]) for i in sorted(lifted)}
         if lifted:
             seen = self._with_floats_lifted(call, loss)
-        self.sites, self.parameters = seen.sites, parameters_of(seen.sites)
+        self.sites = seen.sites
         self.flat = optim and self._flat(seen, optim, others)
         try:
             self.step = Step(seen.recording, self.flat)
@@ -57,6 +58,10 @@ class Captured:
         self._guards = Guards(seen.watched(), self.step.inputs.watched)
         self.runs = self.audits = 0
         self.next_audit = pace.next_audit(0, self.step.recorded_operators)
+
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.sites)
 
     @property
     def runs_unattended(self) -> bool:

@@ -69,6 +69,7 @@ CASES = {
     ".data": lambda w, x: w.data * w,
     "tensor of tensors": lambda w, x: w[:2] * torch.tensor([x[0], 2.0], dtype=x.dtype),
     "sampled index": lambda w, x: torch.outer(w, x)[..., distributions.Categorical(x).sample()],
+    "one-hot draw": lambda w, x: w * distributions.OneHotCategorical(x).sample(),
     "mask from data": lambda w, x: w[x > -1] * x.masked_select(x > -1),
     "dropout": lambda w, x: functional.dropout(w * x, 0.5),
     "permutation": lambda w, x: w[torch.randperm(4)[:2]],
@@ -132,7 +133,7 @@ def test_implicit_gradients_are_unbiased(family):
     mean = torch.stack([step.gradients(step.run())[0][1] for _ in range(100)]).mean((0, 1))
     (exact,) = torch.autograd.grad(family(alphas).mean[:, 0].sum(), alphas)
     torch.testing.assert_close(mean, exact[0], atol=0.03, rtol=0)
-    assert step.batched_operators < 80
+    assert step.program.size < 150
 
 
 def test_equal_draws_are_not_merged(w):

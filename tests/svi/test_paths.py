@@ -1,0 +1,202 @@
+"""Which path a step takes, on each device, and that the paths agree."""
+
+import copy
+import subprocess
+import sys
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import infer
+
+import pyro_devguide as dg
+from benchmarks import workloads
+from pyro_devguide.capture import inductor
+from pyro_devguide.svi import BlockSVI, pace
+from tests.support import simdevice
+from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
+
+
+def losses(workload, steps=12, device="cpu", guide=dg.AutoNormal):
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    model, args = workload()
+    svi = dg.SVI(model, guide(model), adam(), dg.SurrogateELBO(), compile=True)
+    return torch.tensor([svi.step(*(a.to(device) for a in args)) for _ in range(steps)]), svi
+
+
+def gamma_guide(model):
+    def guide(*args):
+        for name in ("first", "second"):
+            shape = pyro.param(name + "_shape", torch.tensor(2.0), dist.constraints.positive)
+            pyro.sample(name, dist.Gamma(shape, 1.0))
+
+    return guide
+
+
+def two_rates():
+    def model():
+        for name, rate in (("first", 1.0), ("second", 3.0)):
+            pyro.sample(name, dist.Exponential(rate))
+
+    return model, ()
+
+
+@pytest.mark.parametrize(
+    ("workload", "guide", "path"),
+    [
+        (lambda: workloads.wide(110), dg.AutoNormal, "by Inductor."),
+        pytest.param(two_rates, gamma_guide, "by Inductor.", marks=pytest.mark.slow),
+        (lambda: workloads.recurrent(120), dg.AutoNormal, "stretch of a recurrence"),
+    ],
+)
+def test_compiled_and_replayed_steps_agree(workload, guide, path, monkeypatch):
+    compiled, svi = losses(workload, guide=guide)
+    assert path in svi.explain()
+    frozen = next(iter(pyro.get_param_store().values())).unconstrained().requires_grad_(False)
+    assert not svi._router.current.flat.ready() and not frozen.requires_grad
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    replayed, svi = losses(workload, guide=guide)
+    assert "no C++ compiler" in svi.explain() and svi.compiled
+    torch.testing.assert_close(compiled, replayed, rtol=1e-4, atol=0)
+
+
+def test_a_compiler_that_gives_wrong_answers_is_not_used(monkeypatch):
+    def wrong(graph, inputs):
+        replay = graph.replayer()
+        return lambda tensors: [replay(tensors)[0] * 1.01]
+
+    monkeypatch.setattr(inductor, "_compiled", wrong)
+    _, svi = losses(workloads.eight_schools)
+    assert "replayed" in svi.explain() and "another result" in svi.explain()
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_conjugate_posterior_on_each_device(device):
+    y = torch.tensor([1.0, 2.0, 4.0], device=device)
+    guide = dg.AutoDiagonalNormal(normal_mean)
+    optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.99})
+    svi = dg.SVI(normal_mean, guide, optim, dg.SurrogateELBO(sticking_the_landing=True))
+    for _ in range(400):
+        svi.step(y)
+    assert svi.compiled and guide.loc.device == device
+    assert (guide.loc.item(), guide.scale.item()) == pytest.approx((7 / 4, 1 / 2), abs=0.01)
+
+
+def test_one_host_sync_a_step_and_none_in_a_block(sim):
+    model, (y,) = workloads.wide(20)
+    y = y.to(sim)
+    svi = BlockSVI(model, dg.AutoNormal(model), adam(), dg.SurrogateELBO(), compile=True)
+    svi.steps(30, [y], {})
+    svi.step(y)  # Takes the audit that is due.
+    assert "no backend for the device sim" in svi.explain()
+    with simdevice.count_syncs() as syncs:
+        for _ in range(3):
+            svi.step(y)
+        svi.steps(3, [y], {})
+    assert syncs == {"item": 3}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("workload", [workloads.eight_schools, lambda: workloads.wide(50)])
+def test_cuda_graph_agrees_with_the_cpu_and_syncs_once(workload):
+    def guide(model):
+        return dg.AutoDelta(model, dg.init_to_feasible)
+
+    expected, _ = losses(workload, 100, guide=guide)
+    actual, svi = losses(workload, 100, "cuda", guide)
+    assert "CUDA graph" in svi.explain()
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    args = [a.cuda() for a in workload()[1]]
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as caught:
+            svi.step(*args)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1
+
+
+def test_auto_moves_up_by_counts():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO())
+    compiled = []
+    for _ in range(20):
+        svi.step(Y)
+        compiled.append(svi.compiled)
+    assert compiled == [False] * 10 + [True] * 10
+    assert "long enough to pay" in svi.explain()
+    assert not pace.AUTO.compiles(1000, 200, 350, 350) and pace.AUTO.compiles(10**5, 200, 350, 350)
+
+
+def test_compile_false_never_captures():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO(), compile=False)
+    assert all(runs_model(lambda: svi.step(Y)) for _ in range(15))
+    assert "compile=False" in svi.explain()
+    with pytest.raises(ValueError, match="compile must be"):
+        dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO(), compile="always")
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.filterwarnings("ignore:TraceEnum_ELBO found no sample sites")
+@pytest.mark.parametrize(
+    "make_loss",
+    [
+        infer.Trace_ELBO,
+        dg.JitTrace_ELBO,
+        lambda: dg.SurrogateELBO().differentiable_loss,
+        lambda: dg.JitTrace_ELBO().differentiable_loss,
+        lambda: infer.TraceEnum_ELBO(max_plate_nesting=1),
+        lambda: dg.TraceEnum_ELBO(),
+    ],
+)
+def test_other_losses_are_captured(make_loss):
+    svi = dg.SVI(normal_mean, point_guide, adam(), make_loss(), compile=True)
+    for _ in range(150):
+        svi.step(Y)
+    assert svi.compiled and pyro.param("point").item() == pytest.approx(7 / 4, abs=0.01)
+
+
+def test_a_loss_with_its_own_backward_pass_runs_eagerly():
+    svi = dg.SVI(normal_mean, dg.AutoNormal(normal_mean), adam(), infer.RenyiELBO(), compile=True)
+    with pytest.warns(dg.CaptureWarning, match="RenyiELBO"):
+        svi.step(Y)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_tensors_that_are_not_pyro_params_still_get_gradients():
+    shift = torch.zeros((), requires_grad=True)
+    optim = pyro.optim.SGD({"lr": 0.0})
+    svi = dg.SVI(lambda: normal_mean(Y + shift), point_guide, optim, dg.Trace_ELBO(), compile=True)
+    for _ in range(3):
+        svi.step()
+    assert svi.compiled and shift.grad == 3 * Y.sum()
+    assert not copy.deepcopy(svi).compiled
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_block_skips_bad_steps():
+    def guide():
+        noise = torch.rand(())
+        pyro.sample("z", dist.Delta(pyro.param("point", torch.tensor(0.0)) + (noise - 0.3).log()))
+
+    svi = BlockSVI(lambda: normal_mean(Y), guide, adam(), dg.SurrogateELBO())
+    bad = svi.steps(400, [], {}).isnan().sum().item()
+    assert svi.compiled and 90 < bad < 150
+    assert svi.optim.get_state()["point"]["state"][0]["step"] == 400 - bad
+
+
+def test_a_torch_without_the_private_interfaces_runs_eagerly():
+    script = """
+import sys, warnings, pyro, torch, torch._dynamo
+del torch._C._storage_address
+sys.modules["torch._C._dynamo.guards"] = None
+import pyro_devguide as dg
+model = lambda: pyro.sample("z", pyro.distributions.Normal(3.0, 1.0))
+svi = dg.SVI(model, dg.AutoDelta(model), pyro.optim.Adam({"lr": 0.1}), dg.Trace_ELBO(), compile=True)
+with warnings.catch_warnings(record=True) as caught:
+    losses = [svi.step() for _ in range(200)]
+print([w.category.__name__ for w in caught], round(losses[-1], 2))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.strip() == "['CaptureWarning'] 0.92", result.stderr
