@@ -17,8 +17,8 @@ _LARGEST_K = 0.7
 _LARGEST_CORRECTION = 0.2  # posterior sds
 _ENOUGH_DRAWS = 2000  # to say anything of tails
 _RICHER = (
-    "Try a non-centred form for hierarchical priors, tighter priors, a richer guide (full rank, or "
-    "a flow such as dg.AutoIAFNormal), or check the result against MCMC."
+    "Try a non-centred form for hierarchical priors, tighter priors, or a richer guide (full rank, "
+    "or a flow), or check the result against MCMC."
 )
 
 
@@ -67,7 +67,7 @@ def diagnose(run: Run) -> Diagnosis:
         )
     elif not run.trainer.data.survey.names("continuous", "discrete"):
         k = 0.0  # There is nothing to approximate.
-    elif k > _LARGEST_K and not _nearly_equal(log_weights):
+    elif k > _LARGEST_K:
         problems.append(
             f"The guide misses part of the posterior (Pareto k is {k:.2f}, above {_LARGEST_K}), so "
             f"its spreads are likely too narrow and its means may be off. {_RICHER}"
@@ -110,12 +110,6 @@ def _affordable_draws(trainer: Trainer) -> int:
     if not trainer.weighs_in_batches():
         count = min(count, 1000, 20_000 // (len(data.survey.sites) * data.part_count))
     return min(max(count, 256), 8192) if count >= 8 else 0
-
-
-def _nearly_equal(log_weights: Tensor) -> bool:
-    """Whether the weights hardly vary. Their tail's shape then says little: it ignores scale."""
-    weights = log_weights.nan_to_num(-math.inf).softmax(0)
-    return len(weights) >= _ENOUGH_DRAWS and float(1 / weights.square().sum()) > 0.85 * len(weights)
 
 
 def _largest_correction(run: Run, weights: Tensor, values: Tensor) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _LEAST_TAIL = 5
+_DITHER = 0.1
 
 
 def smooth(log_weights: Tensor) -> tuple[Tensor, float]:
@@ -26,14 +27,14 @@ def smooth(log_weights: Tensor) -> tuple[Tensor, float]:
     if size < _LEAST_TAIL or not log_weights.max().isfinite():
         return torch.full_like(log_weights, 1 / count), math.inf
 
+    # The estimate ignores scale, so among nearly equal weights it reads a heavy tail into ties and
+    # ripples. A light-tailed factor drowns those, and leaves the true shape as it is.
+    dither = torch.randn(count, generator=torch.Generator().manual_seed(0), device="cpu")
+    log_weights = log_weights + _DITHER * dither
     weights = (log_weights - log_weights.max()).exp()
     largest, where = (part.flip(0) for part in weights.topk(size + 1))
-    cutoff = largest[0]
-    above = largest > cutoff  # Rounding makes ties when the guide is nearly exact.
-    excess, where = largest[above] - cutoff, where[above]
-    if len(excess) < _LEAST_TAIL or cutoff > 0.99:
-        return weights / weights.sum(), 0.0 if cutoff > 0.5 else math.inf
-
+    cutoff, where = largest[0], where[1:]
+    excess = largest[1:] - cutoff
     shape, scale = fit_generalised_pareto(excess)
     if not math.isfinite(shape):
         return weights / weights.sum(), math.inf

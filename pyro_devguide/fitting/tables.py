@@ -72,7 +72,7 @@ def dataset(
         lead = values[members[0]].shape[: int(drawn)]
         shape = values[members[0]].shape[int(drawn) :]
         stack = torch.stack([values[member] for member in members], len(lead))
-        array = _to_numpy(stack).reshape(*lead, *map(len, indices), *shape)
+        array = _to_numpy(stack).reshape((*lead, *map(len, indices), *shape))
 
         names = [f"{name}_index" + f"_{i}" * (len(indices) > 1) for i in range(len(indices))]
         labels.update(zip(names, indices, strict=True))

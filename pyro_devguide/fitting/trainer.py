@@ -7,12 +7,13 @@ import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 from torch import Tensor
 
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
@@ -22,7 +23,7 @@ from pyro_devguide.fitting.parameters import stored
 from pyro_devguide.fitting.sampler import Sampler
 from pyro_devguide.fitting.seeding import Streams
 from pyro_devguide.fitting.survey import Program
-from pyro_devguide.fitting.vectorized import elements_saved
+from pyro_devguide.fitting.vectorized import INVALID, elements_saved
 
 STEP_ELEMENTS = 2**17
 """Up to this much arithmetic a step's time is mostly overhead, so more particles are free."""
@@ -178,6 +179,10 @@ class GuideTrainer(Trainer):
         return self.sampler.weighs_in_batches()
 
     def publish(self) -> Sampler:
+        if isinstance(self.guide, AutoLaplaceApproximation):
+            with suppress(*INVALID):  # Short of a mode there is no such Gaussian.
+                gaussian = self.guide.laplace_approximation(*self.data.call[0], **self.data.call[1])
+                self.sampler = Sampler(self.data, gaussian, self.elements)
         return self.sampler
 
 

@@ -6,8 +6,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer import TraceEnum_ELBO
 
 import pyro_devguide as dg
+from pyro_devguide.fitting.estimators import default_elbo
+from pyro_devguide.fitting.survey import Survey
 from tests.support import posteriors
 from tests.support.posteriors import errors, quiet_fit, regression, regression_data
 
@@ -84,7 +87,10 @@ def test_state_space_loop_matches_kalman_smoother(length):
 
 @pytest.mark.parametrize(
     ("rows", "family"),
-    [(600, dg.AutoLowRankMultivariateNormal), (20_001, dg.AutoDiagonalNormal)],
+    [
+        (600, dg.AutoLowRankMultivariateNormal),
+        pytest.param(20_001, dg.AutoDiagonalNormal, marks=pytest.mark.slow),
+    ],
 )
 def test_large_models_get_no_square_matrix(rows, family):
     y = torch.randn(rows)
@@ -157,6 +163,25 @@ def test_enumerated_sites_are_summed_out_and_drawn():
     mean = weights @ grid
     assert max(errors(draws["share"], mean, (weights @ (grid - mean) ** 2).sqrt())) < 0.06
     assert (draws["kind"].mean(0) - weights @ (grid * one / likelihoods)).abs().max() < 0.03
+
+
+def test_enumerated_chain_has_pyros_loss_and_gradient():
+    def chain(y):
+        moves = pyro.sample("moves", dist.Dirichlet(torch.ones(3, 3)).to_event(1))
+        with pyro.plate("sequences", len(y)), pyro.poutine.scale(scale=2.0):
+            state = 0
+            for t in pyro.markov(range(y.shape[1])):
+                law = dist.Categorical(moves[state])
+                state = pyro.sample(f"state_{t}", law, infer={"enumerate": "parallel"})
+                pyro.sample(f"y_{t}", dist.Normal(state.float(), 0.5), obs=y[:, t])
+
+    y, results = torch.randn(2, 4), []
+    guide = dg.AutoDiagonalNormal(chain).initialize(y)
+    for elbo in (default_elbo(Survey.of(chain, [y], {})), TraceEnum_ELBO(max_plate_nesting=1)):
+        torch.manual_seed(0)
+        loss = elbo.differentiable_loss(chain, guide, y)
+        results.append((loss, *torch.autograd.grad(loss, list(guide.parameters()))))
+    torch.testing.assert_close(*results)
 
 
 def test_other_discrete_sites_get_advice():

@@ -43,6 +43,7 @@ def skewed(y):
         dg.AutoNormal,
         functools.partial(dg.AutoLowRankMultivariateNormal, rank=2),
         autoguide.AutoDiagonalNormal,
+        dg.AutoLaplaceApproximation,
         dg.AutoNormalMessenger,
         by_hand,
     ],

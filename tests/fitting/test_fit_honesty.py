@@ -22,7 +22,8 @@ def test_pareto_k_recovers_the_tail_shape(shape):
 
 
 def test_pareto_k_of_degenerate_weights():
-    assert psis.smooth(torch.zeros(1000))[1] == 0
+    assert psis.smooth(torch.zeros(1000))[1] < 0.3
+    assert psis.smooth(0.01 * torch.randn(8000) ** 3)[1] < 0.5
     assert psis.smooth(torch.full((1000,), math.nan))[1] == math.inf
     assert psis.smooth(1e4 * torch.randn(1000))[1] > 1
 

@@ -27,6 +27,7 @@ def grouped(y):
         with pyro.plate("years", len(y)):
             pyro.sample("y", dist.Normal(total, 1.0), obs=y)
     pyro.factor("nothing", torch.tensor(0.0))
+    pyro.sample("lone", dist.Normal(offset[0], 1.0), obs=y[0, 0])
 
 
 @pytest.fixture(scope="module")
