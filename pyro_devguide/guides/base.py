@@ -15,7 +15,8 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from pyro_devguide.guides import rehearsal, summaries, survey, unplaced
 from pyro_devguide.guides.initial import Initializer
 from pyro_devguide.guides.layout import Plate
-from pyro_devguide.guides.lifecycle import Change, Device, DType, Lifecycle
+from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
+from pyro_devguide.guides.moving import Change
 from pyro_devguide.guides.names import Keys
 from pyro_devguide.guides.plates import by_name, check_sizes, recreate
 from pyro_devguide.guides.rehearsal import Rows
@@ -68,7 +69,8 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def _set_up(self, args: Any, kwargs: Any) -> None:
         # A subclass's ``forward`` decides for itself whether it needs a prototype.
-        if self._ambient is None:
+        if self._layout is None:
+            self._ambient = None  # An earlier call may have chosen a place, and then failed.
             choice = self._choice()
             if isinstance(choice, Request):
                 choice = choose(self._bare_model(), None, args, kwargs, choice)

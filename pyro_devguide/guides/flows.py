@@ -10,7 +10,8 @@ from pyro.infer import autoguide
 
 from pyro_devguide.guides.base import Model
 from pyro_devguide.guides.continuous import AutoContinuous
-from pyro_devguide.guides.lifecycle import Device, DType, move_attributes
+from pyro_devguide.guides.lifecycle import Device, DType
+from pyro_devguide.guides.moving import move_attributes
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.place import Place
 

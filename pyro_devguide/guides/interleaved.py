@@ -25,7 +25,8 @@ from pyro_devguide.guides import store, summaries
 from pyro_devguide.guides.base import Model
 from pyro_devguide.guides.initial import fill, initial_value, place_of_prior, widened
 from pyro_devguide.guides.layout import Layout
-from pyro_devguide.guides.lifecycle import Change, Device, DType, Lifecycle
+from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
+from pyro_devguide.guides.moving import Change
 from pyro_devguide.guides.names import Keys, assign
 from pyro_devguide.guides.rehearsal import Call, with_all_rows
 from pyro_devguide.guides.summaries import Levels, Values, latent_sites

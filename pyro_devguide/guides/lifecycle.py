@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -16,8 +15,9 @@ from pyro.nn import PyroModule
 
 from pyro_devguide.guides import store
 from pyro_devguide.guides.layout import Placement
+from pyro_devguide.guides.moving import Change, move_attributes, overridden, request_behind
 from pyro_devguide.guides.names import unshared
-from pyro_devguide.placement.ambient import REQUESTED, Ambient
+from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.evidence import SelfPlaced, peel, rewrap
 from pyro_devguide.placement.place import Place, is_half, map_tensors
@@ -25,9 +25,8 @@ from pyro_devguide.placement.rng import private_rng
 
 Device = torch.device | str | None
 DType = torch.dtype | None
-Change = Callable[[torch.Tensor], torch.Tensor]
 _SHARED_WITH_COPIES = ("_layout", "prototype_trace", "plates")
-_MODULE_STATE = ("_parameters", "_buffers", "_modules", "_model", "_pending")
+_PICKLE_FORMAT = 1
 
 
 def as_float(number: Any) -> Any:
@@ -102,10 +101,14 @@ class Lifecycle(SelfPlaced, PyroModule):
     def _device(self) -> torch.device:
         return Place.default().device if self._ambient is None else self._ambient.place.device
 
+    def _take_up_stored(self) -> None:
+        if self._owner is not None:
+            store.refresh(self, self._owner, claim=False)
+
     def _ready(self, args: Any, kwargs: Any) -> None:
         """Bring the parameters up to date for a summary, creating them if need be."""
         if self._owner is not None:
-            return store.refresh(self, self._owner, claim=False)
+            return self._take_up_stored()
         try:
             self.initialize(*args, **kwargs)
         except TypeError as error:
@@ -141,18 +144,17 @@ class Lifecycle(SelfPlaced, PyroModule):
     # Moving
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
-        asked = _asked_of(fn)
+        asked = request_behind(fn)
         if asked == Request():
             return super()._apply(fn, recurse)
-        forced = _overridden(Ambient(Place.default()), asked)
+        forced = overridden(Ambient(Place.default()), asked)
 
         def change(tensor: torch.Tensor) -> torch.Tensor:
             if asked.dtype is None or not is_half(asked.dtype):
                 return fn(tensor)
             return forced.place_of(Place.of(tensor)).working.move(tensor)
 
-        if self._owner is not None:
-            store.refresh(self, self._owner, claim=False)
+        self._take_up_stored()
         for child in self.children() if recurse else ():
             child._apply(fn if isinstance(child, Lifecycle) else change)
         super()._apply(change, recurse=False)
@@ -161,7 +163,7 @@ class Lifecycle(SelfPlaced, PyroModule):
             asked.device or self._request.device, asked.dtype or self._request.dtype
         )
         if self._ambient is not None:
-            self._ambient = _overridden(self._ambient, asked)
+            self._ambient = overridden(self._ambient, asked)
         self._move_sites(change, forced.place_of)
         if self._owner is not None:
             store.register(self, self._owner)
@@ -180,9 +182,8 @@ class Lifecycle(SelfPlaced, PyroModule):
         return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if self._owner is not None:
-            store.refresh(self, self._owner, claim=False)
-        elif self._scope is None:
+        self._take_up_stored()
+        if self._owner is None and self._scope is None:
             self._pending = None
             nested = tuple(f"{prefix}{path}." for path in self._nested_paths())
             existing = self.state_dict(prefix=prefix)
@@ -221,15 +222,13 @@ class Lifecycle(SelfPlaced, PyroModule):
                 current[key].copy_(Place.of(current[key]).move(pending[key]))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._owner is not None:
-            store.refresh(self, self._owner, claim=False)
+        self._take_up_stored()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + key: value for key, value in (self._pending or {}).items()})
 
     def _state(self) -> dict[str, Any]:
         """The attributes that a copy takes over. Pyro's version would clear the live guide's."""
-        if self._owner is not None:
-            store.refresh(self, self._owner, claim=False)
+        self._take_up_stored()
         state = PyroModule.__getstate__(self).copy()
         return state | {"master": None} if "master" in state else state
 
@@ -244,9 +243,11 @@ class Lifecycle(SelfPlaced, PyroModule):
         for name in ("init_loc_fn", "_init_transform_fn"):
             if self._owner is not None and not _can_pickle(state.get(name)):
                 state[name] = None
-        return state
+        return state | {"_format": _PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("_format", _PICKLE_FORMAT) > _PICKLE_FORMAT:
+            raise pickle.UnpicklingError("This guide was saved by a newer pyro_devguide: upgrade.")
         parts = state["_model"]
         super().__setstate__(state | {"_model": parts and (rewrap(*parts),)})
         if self._owner is not None:
@@ -273,37 +274,6 @@ class Lifecycle(SelfPlaced, PyroModule):
             map_tensors(copy_values, [*vars(module).values()])
         clone.__setstate__(copy.deepcopy(state, memo) | shared | {"_model": model})
         return clone
-
-
-def move_attributes(root: torch.nn.Module, change: Change) -> None:
-    """Move the bounds, masks and indices that ``Module.to`` misses because they are no buffers."""
-    for module in store.own_modules(root):
-        for name, value in list(vars(module).items()):
-            if name not in _MODULE_STATE and not isinstance(value, torch.nn.Parameter):
-                vars(module)[name] = map_tensors(change, value)
-
-
-def _asked_of(fn: Change) -> Request:
-    """Work out the device and dtype behind ``to()``, ``cuda()``, ``double()`` and their like."""
-    half, single = (fn(torch.empty(0, dtype=d, device="cpu")) for d in (torch.half, torch.float))
-    device = None if single.is_cpu else single.device
-    try:
-        fn(torch.empty(0, dtype=torch.float, device="meta"))
-    except NotImplementedError:  # It tried to copy data out, so it leads to a real device.
-        device = single.device
-    except RuntimeError:
-        pass
-    return Request(device, single.dtype if half.dtype == single.dtype else None)
-
-
-def _overridden(ambient: Ambient, asked: Request) -> Ambient:
-    if asked.device is not None:
-        place = ambient.place._replace(device=asked.device)
-        ambient = dataclasses.replace(ambient, place=place, device_source=REQUESTED)
-    if asked.dtype is not None:
-        place = ambient.place._replace(dtype=asked.dtype)
-        ambient = dataclasses.replace(ambient, place=place, dtype_source=REQUESTED)
-    return ambient
 
 
 def _can_pickle(thing: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 from collections import deque
@@ -118,6 +119,8 @@ def _contents(item: Any) -> Iterable[Any]:
         return _reached_by(item)
     if isinstance(item, Messenger) and not isinstance(item, torch.nn.Module):
         return [getattr(item, "data", None)]  # What ``poutine.condition`` observes.
+    if dataclasses.is_dataclass(item) and not hasattr(item, "__dict__"):
+        return [getattr(item, entry.name, None) for entry in dataclasses.fields(item)]
     fields: Mapping[str, Any] = getattr(item, "__dict__", {})
     if isinstance(item, torch.nn.Module):
         names = ("_parameters", "_buffers", "_modules", "_pyro_samples", "_model")

@@ -27,7 +27,7 @@ def draw(*args, **kwargs):
     return pyro.sample("z", dist.Normal(0.0, 1.0))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Batch:
     x: torch.Tensor
 
