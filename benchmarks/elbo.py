@@ -168,11 +168,15 @@ def variance(draws: int = 300) -> Iterator[Figure]:
         ("`gumbel_softmax`, straight-through", dg.SurrogateELBO(straight_through=True), gumbel),
     ]
     for name, elbo, options in cases:
-        cost = median_seconds(partial(gradient, elbo, options), budget=0, least=40)
+        for _ in range(30):  # Lets a decaying baseline settle.
+            gradient(elbo, options)
+        start = time.process_time()
         sample = torch.stack([gradient(elbo, options) for _ in range(draws)])
+        note = f"at {(time.process_time() - start) / draws * 1e3:.1f} ms"
         spread = sample.var(0).sum().item()
-        bias = (sample.mean(0) - exact).square().sum().item() - spread / draws
-        yield Figure(f"{name}: variance", spread, f"(squared bias {bias:.2f}, {cost * 1e3:.1f} ms)")
+        if options is gumbel:
+            note += f", squared bias {(sample.mean(0) - exact).square().sum() - spread / draws:.1f}"
+        yield Figure(f"{name}: variance", spread, note)
 
 
 PARTS = {
