@@ -22,7 +22,7 @@ from pyro_devguide.fitting.vectorized import INVALID, Vectorized, elements_saved
 from pyro_devguide.guides import AutoContinuous
 from pyro_devguide.placement.choice import Request
 
-_MOST_PARTS = 16
+_MOST_PARTS = 8
 _MANY_SITES = 2000
 
 

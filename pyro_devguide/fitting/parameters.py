@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,6 @@ import torch
 from pyro.optim import Adam, PyroOptim
 from pyro.params.param_store import normalize_param_name
 from torch import Tensor
-
-_NETWORK_RATE = 0.03  # of a weight matrix's own spread
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -53,14 +52,13 @@ def fresh(guide: Any) -> Any:
 def network_rates(parameters: Mapping[str, Tensor]) -> dict[str, float]:
     """Rates for the parameters of neural networks, which a large step would wreck.
 
-    A layer is known by a randomly initialised ``weight`` matrix, whose spread sets its rate.
+    A layer is known by its ``weight`` matrix, and the more inputs it has the lower its rate.
     """
     layers = {}
     for name, tensor in parameters.items():
         layer, _, field = normalize_param_name(name).rpartition(".")
         if layer and field.startswith("weight") and tensor.dim() > 1:
-            spread = float(tensor.detach().float().square().mean().sqrt())
-            layers[layer] = _NETWORK_RATE * min(max(spread, 0.03), 1.0)
+            layers[layer] = max(0.02 / math.sqrt(tensor[0].numel() or 1), 0.001)
     owners = {name: normalize_param_name(name).rpartition(".")[0] for name in parameters}
     return {name: layers[layer] for name, layer in owners.items() if layer in layers}
 

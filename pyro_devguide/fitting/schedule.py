@@ -88,6 +88,9 @@ class Schedule:
             return "rising"
         if evidence.gain > 2.5 * evidence.gain_error + self.negligible_gain:
             return "falling"
-        if evidence.persistence > 0.4 and evidence.largest_shift > 4 * self.tolerance:
+        moved = evidence.largest_shift > 4 * self.tolerance
+        if (moved and evidence.persistence > 0.4) or (
+            evidence.straightness > 4 and (moved or not self.halvings)
+        ):
             return "drifting"
         return "stationary"

@@ -82,20 +82,20 @@ class Search:
 
         The spread stays fixed: at the joint mode a scale parameter would collapse to zero.
         """
-        free = [self.gaussian.shift, *parameters]
+        free, noise = [self.gaussian.shift, *parameters], self.gaussian.noise(16, paired=True)
 
         def objective(rows: Tensor) -> tuple[Tensor, Tensor]:
             values, gradients = [], []
             for row in rows:
                 assign(free, row)
-                loss = -self.log_density(self.gaussian.draw(self.noise)[0]).mean()
+                loss = -self.log_density(self.gaussian.draw(noise)[0]).mean()
                 found = _gradients(loss, free)
                 values.append(loss.detach().to(row))
                 gradients.append(flatten(found))
             return torch.stack(values), torch.stack(gradients)
 
         point = flatten(free)[None]
-        for _ in range(3):
+        for _ in range(2):
             scales = torch.minimum(scales_at(objective, point), 1 + point.abs())
             rescaled = _rescale(objective, point, scales)
             point = point + scales * minimise(rescaled, torch.zeros_like(point), 60).points

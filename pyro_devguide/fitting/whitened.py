@@ -81,7 +81,8 @@ class WhitenedTrainer(Trainer):
             guesses = guesses[:2]
         modes = search.run(guesses)
         own = self.model_parameters()
-        if 0 < sum(p.numel() for p in own.values()) <= DENSE_LIMIT and not network_rates(own):
+        overfits = self.data.noisy and network_rates(own)  # The search sees only some rows.
+        if 0 < sum(p.numel() for p in own.values()) <= DENSE_LIMIT and not overfits:
             search.tune(list(own.values()))
             modes = search.run(torch.cat([gaussian.anchor.loc[None], guesses[1:]]))
             search.tune(list(own.values()))
