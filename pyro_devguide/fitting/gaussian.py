@@ -78,11 +78,11 @@ class Gaussian:
         The density's gradient passes through the points only ("sticking the landing"; Roeder, Wu
         and Duvenaud, 2017), so the ELBO's gradient has no noise where the fit is exact.
         """
-        spread, score, log_determinant = self._spread(noise)
+        spread, score, energy = self._spread(noise)
         whitened = self.shift + spread
-        quadratic = score * (whitened - whitened.detach() + 0.5 * spread.detach())
-        log_volume = log_determinant + self.anchor.scale.log().sum() + 0.5 * self.size * _LOG_TWO_PI
-        return self.anchor.loc + self._colour(whitened), -quadratic.sum(-1) - log_volume
+        path = (score.detach() * (whitened - whitened.detach())).sum(-1)
+        constant = self.anchor.scale.log().sum() + 0.5 * self.size * _LOG_TWO_PI
+        return self.anchor.loc + self._colour(whitened), -(energy.detach() + path + constant)
 
     def _offsets(self) -> tuple[Tensor, Tensor]:
         log_scale, mixing = self.stretch[: self.size], self.stretch[self.size :]
@@ -91,10 +91,10 @@ class Gaussian:
         return log_scale, mixing.view(self.size, columns) * (4 / (4 + columns))
 
     def _spread(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Whitened deviations and, detached, the precision times them and the log volume."""
+        """Whitened deviations, the precision times them, and minus their log density."""
         log_scale = self._offsets()[0]
         scale = log_scale.exp()
-        return scale * noise, noise / scale.detach(), log_scale.detach().sum()
+        return scale * noise, noise / scale, noise.square().sum(-1) / 2 + log_scale.sum()
 
     def _colour(self, whitened: Tensor) -> Tensor:
         return self.anchor.scale * whitened
@@ -134,12 +134,15 @@ class FullRank(Gaussian):
         return log_scale.exp()[:, None] * (self._identity + mixing * self._below_diagonal)
 
     def _spread(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        factor = self._factor()
-        score = torch.linalg.solve_triangular(factor.detach(), noise, upper=False, left=False)
-        return noise @ factor.T, score, self._offsets()[0].detach().sum()
+        log_scale, mixing = self._offsets()
+        # The factor's inverse to first order, which spares a solve. The gradient stays unbiased
+        # with any lower-triangular matrix whose diagonal is right.
+        inverse = (self._identity - mixing * self._below_diagonal) / log_scale.exp()
+        energy = noise.square().sum(-1) / 2 + log_scale.sum()
+        return _times(noise, self._factor().T), _times(noise, inverse), energy
 
     def _colour(self, whitened: Tensor) -> Tensor:
-        return self.anchor.scale * (whitened @ self.anchor.mixing.T)
+        return self.anchor.scale * _times(whitened, self.anchor.mixing.T)
 
 
 class LowRank(Gaussian):
@@ -170,8 +173,15 @@ class LowRank(Gaussian):
         root = torch.linalg.cholesky_ex(identity + fixed.T @ fixed).L  # Woodbury's identity.
         inverse_root = _invert_lower(root)
         explained = mixed.detach() @ fixed @ (inverse_root.T @ inverse_root) @ fixed.T
-        score = ((mixed - explained) / scale).detach()
-        return scale * mixed, score, log_scale.detach().sum() + root.diagonal().log().sum()
+        energy = (mixed * (mixed - explained)).sum(-1) / 2 + root.diagonal().log().sum()
+        return scale * mixed, (mixed - explained) / scale, energy + log_scale.sum()
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """A matrix product. A tiny one is spelt out, so that the compiler fuses it with the rest."""
+    if rows.dim() == 2 and len(rows) * matrix.numel() <= 1024:
+        return (rows[:, :, None] * matrix).sum(1)
+    return rows @ matrix
 
 
 def _invert_lower(matrix: Tensor) -> Tensor:

@@ -30,7 +30,9 @@ def gaussian(request):
 
 
 def test_draws_have_the_stated_density_and_its_path_gradient(gaussian):
-    points, log_q = gaussian.draw(gaussian.noise(5))
+    # Noise with exactly the right first two moments makes the gradient exact.
+    basis = torch.linalg.qr(gaussian.noise(gaussian.noise_size)).Q
+    points, log_q = gaussian.draw(torch.cat([basis, -basis]) * len(basis) ** 0.5)
     offsets = (gaussian.shift, gaussian.stretch)
     gradients = torch.autograd.grad(log_q.sum(), offsets, retain_graph=True)
     with torch.no_grad():
