@@ -98,8 +98,9 @@ def _settle_arguments(
         if not data.exact:
             raise
         faults = [error]
-    for names in integer_candidates(lambda: survey_model(model, floats), floats, data.exact):
-        arguments = floats | {name: data.exact[name].to(device) for name in names}
+    exact = {name: make() for name, make in data.exact.items()}
+    for names in integer_candidates(lambda: survey_model(model, floats), floats, exact):
+        arguments = floats | {name: exact[name].to(device) for name in names}
         try:
             return arguments, survey_model(model, arguments)
         except Exception as error:

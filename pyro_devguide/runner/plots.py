@@ -92,7 +92,8 @@ def sweep_plot(table: pd.DataFrame) -> str:
         panels = figure.subplots(1, 3, sharey=True)
         titles = {"elbo": "ELBO (higher is better)", "pareto_k": "Pareto k", "seconds": "seconds"}
         for axes, (column, title) in zip(panels, titles.items(), strict=True):
-            axes.plot(table[column].astype(float), range(len(table)), "o", color=COLOUR)
+            values = table[column].astype(float)
+            axes.plot(values, range(len(table)), "o", color=COLOUR, clip_on=False)
             axes.set_xlabel(title)
             axes.grid(axis="y", color="#e5e7eb")
             axes.locator_params(axis="x", nbins=4)

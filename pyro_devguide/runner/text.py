@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pyro_devguide.runner.messages import RunError, note
 
+_CHUNK_BYTES = 1 << 16
 # UTF-32's marks come first, because one of them starts with one of UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,13 +26,26 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
         raise RunError(f"cannot read {path}: {error.strerror}.") from error
 
 
+def is_plain_text(path: Path) -> bool:
+    """Whether a file is UTF-8 that can be parsed where it lies, with no need of ``to_utf8``."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        with path.open("rb") as file:
+            chunk = file.read(_CHUNK_BYTES)
+            if not chunk or re.search(rb"\r[^\n]", chunk):  # Old Mac line ends.
+                return False
+            while chunk and "\0" not in decoder.decode(chunk):
+                chunk = file.read(_CHUNK_BYTES)
+        decoder.decode(b"", final=True)
+    except (OSError, UnicodeError):
+        return False
+    return not chunk
+
+
 def to_utf8(content: bytes, source: str, encoding: str | None = None) -> bytes:
-    """Recode text as UTF-8 with no byte-order mark. Text that is so already is not copied."""
-    if encoding or not content.isascii() or b"\0" in content[:400]:
-        recoded = _decode(content, source, encoding).lstrip("\ufeff").encode()
-        content = content if recoded == content else recoded
-    if re.search(rb"\r(?!\n)", content[:65536]):  # Old Mac line ends.
-        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    """Recode text as UTF-8 with Unix line ends and no byte-order mark."""
+    content = _decode(content, source, encoding).lstrip("\ufeff").encode()
+    content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if (position := content.find(b"\0")) >= 0:
         line = content.count(b"\n", 0, position) + 1
         raise RunError(f"{source}, line {line}: a NUL byte. The file is damaged or is not text.")

@@ -1,6 +1,7 @@
 """Sweeps: the grid, its processes and the comparison."""
 
 import json
+import signal
 
 import pandas as pd
 import pytest
@@ -37,6 +38,20 @@ def test_a_failure_stops_no_other_run_and_a_repeat_skips_the_finished(project, m
     assert not is_finished(20)
     project.write("rows.csv", "x,y\n1,2\n")
     assert not is_finished(10)
+
+
+def test_a_signal_stops_the_jobs_and_starts_no_more(project, monkeypatch):
+    started, start = [], sweep._start
+
+    def start_then_signal(*arguments):
+        started.append(start(*arguments))
+        signal.raise_signal(signal.SIGTERM)
+        return started[-1]
+
+    monkeypatch.setattr(sweep, "_start", start_then_signal)
+    outcome = project.main("run", project.config, "sweep.seed=[0, 1, 2]")
+    assert outcome.status == 128 + signal.SIGTERM
+    assert [process.returncode for process in started] == [-signal.SIGTERM]
 
 
 def test_every_combination_gets_a_folder_of_its_own(project):

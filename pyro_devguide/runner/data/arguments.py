@@ -1,6 +1,6 @@
 """Binding columns to the arguments of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -26,7 +26,7 @@ class Data:
 
     arguments: dict[str, Any] = field(default_factory=dict)
     # Integer or boolean forms of arguments that are passed as floats unless the model objects.
-    exact: dict[str, torch.Tensor] = field(default_factory=dict)
+    exact: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)
     # For each argument that has them, its categories or the names of its columns.
     labels: dict[str, list[str]] = field(default_factory=dict)
     row_labels: list[str] | None = None

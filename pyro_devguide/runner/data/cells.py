@@ -124,7 +124,7 @@ def categories(column: Column, levels: Sequence[str] | None) -> tuple[np.ndarray
     try:
         if levels is None:
             # The commonest first, so that a message blames the rarer of two spellings.
-            counts = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+            counts = np.bincount(codes[:10_000] + 1, minlength=len(labels) + 1)[1:]
             levels = _levels(labels[code] for code in np.argsort(-counts, kind="stable"))
         levels = [label(level) for level in levels]
         code_of = dict.fromkeys(MISSING, math.nan) | {name: i for i, name in enumerate(levels)}

@@ -8,9 +8,10 @@ import csv
 import io
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,6 @@ from pyro_devguide.runner.data.columns import (
     refuse_totals,
 )
 from pyro_devguide.runner.messages import RunError, note
-from pyro_devguide.runner.text import to_utf8
 
 _SEPARATORS = ",;\t| "
 _SAMPLE_BYTES = 1 << 16
@@ -40,7 +40,8 @@ class _Row(NamedTuple):
 class _Body(NamedTuple):
     """What lies below the header."""
 
-    content: bytes
+    # UTF-8 text, in memory or on disk.
+    content: bytes | Path
     source: str
     separator: str
     header: _Row
@@ -49,41 +50,41 @@ class _Body(NamedTuple):
         rows = _rows(self.content, self.separator)
         return dropwhile(lambda row: row.first_line <= self.header.last_line, rows)
 
-    def for_pandas(self, path: Path | None) -> dict[str, Any]:
+    def for_pandas(self) -> dict[str, Any]:
         """The body as arguments of ``read_csv``, which can use several cores only on a path."""
         lines = self.header.last_line
         above = islice(_rows(self.content, self.separator), lines)
-        if path and all(row.first_line == row.last_line for row in above):
-            return {"filepath_or_buffer": path, "skiprows": lines, "compression": None}
-        file = io.BytesIO(self.content)
+        if isinstance(self.content, Path) and all(row.first_line == row.last_line for row in above):
+            return {"filepath_or_buffer": self.content, "skiprows": lines, "compression": None}
+        file = io.BytesIO(self.read())
         for _ in range(lines):
             file.readline()
         return {"filepath_or_buffer": file}
+
+    def read(self, limit: int = -1) -> bytes:
+        with _open(self.content) as file:
+            return file.read(limit)
 
     def line(self, row: int) -> str:
         found = next(islice(self.rows(), row, None), None)
         return f"line {found.first_line}" if found else f"row {row + 1}"
 
 
-def read_delimited(
-    content: bytes, source: str, request: Request, path: Path | None
-) -> list[Column]:
-    """The named columns of a text table. ``path`` is a file with this very content, if any."""
-    recoded = to_utf8(content, source, request.spec.encoding)
-    path = path if recoded is content else None
-    body = _find_body(recoded, source, request)
+def read_delimited(content: bytes | Path, source: str, request: Request) -> list[Column]:
+    """The named columns of a table in UTF-8."""
+    body = _find_body(content, source, request)
     sample = list(islice(body.rows(), HEADER_ROWS))
     decimal = request.spec.decimal or decimal_mark(cell for row in sample for cell in row.fields)
     names = [name.strip() for name in body.header.fields]
     labels = [index for index, name in enumerate(names) if fold(name) in request.labels]
-    frame = _parse(body, path, decimal or ".", dict.fromkeys(labels, "category"))
-    # Two things need the cells as they are written: the label 007, which pandas makes 7, and
+    frame = _parse(body, decimal or ".", labels, as_text=[])
+    # Two things need a second, slower reading as text: the label 007, which pandas makes 7, and
     # 1.234 where commas may be the decimal mark, which makes it a whole number.
-    as_written = [i for i in labels if frame[i].cat.categories.inferred_type != "string"]
+    as_text = [index for index in labels if pd.api.types.infer_dtype(frame[index]) != "string"]
     if (body.separator, decimal) in ((";", None), (",", ",")):
-        as_written += [index for index in frame.columns if frame[index].dtype.kind == "f"]
-    if as_written:
-        frame = _parse(body, path, decimal or ".", dict.fromkeys(labels + as_written, "str"))
+        as_text += [index for index in frame.columns if frame[index].dtype.kind == "f"]
+    if as_text:
+        frame = _parse(body, decimal or ".", labels, as_text)
     kept = _filled_rows(body, frame)
     if not len(kept):
         raise RunError(f"{source} has no rows below its header on line {body.header.first_line}.")
@@ -99,19 +100,19 @@ def read_delimited(
     return [column for column in columns if column.name]
 
 
-def _rows(content: bytes, separator: str) -> Iterator[_Row]:
+def _open(content: bytes | Path) -> BinaryIO:
+    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+
+def _rows(content: bytes | Path, separator: str) -> Iterator[_Row]:
     """Rows until the end, or until one that the ``csv`` module cannot split."""
-    lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = 0
-    try:
+    with io.TextIOWrapper(_open(content), encoding="utf-8-sig") as lines, suppress(csv.Error):
+        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
         for fields in reader:
             yield _Row(line + 1, line := reader.line_num, fields)
-    except csv.Error:
-        return
 
 
-def _find_body(content: bytes, source: str, request: Request) -> _Body:
+def _find_body(content: bytes | Path, source: str, request: Request) -> _Body:
     """Take as header the row, under any separator, that best fits the names and the next rows."""
     line = request.spec.header_line
     best, best_score = None, (-1, 0, 0)
@@ -141,10 +142,10 @@ def _width(fields: list[str]) -> int:
     return next((len(fields) - i for i, cell in enumerate(reversed(fields)) if cell.strip()), 0)
 
 
-def _parse(body: _Body, path: Path | None, decimal: str, as_text: dict[int, str]) -> pd.DataFrame:
+def _parse(body: _Body, decimal: str, labels: list[int], as_text: list[int]) -> pd.DataFrame:
     indices = range(len(body.header.fields))
     # Skipping spaces is slower, and matters only before a quotation mark or as the separator.
-    spaced = body.separator == " " or f"{body.separator} ".encode() in body.content[:_SAMPLE_BYTES]
+    spaced = body.separator == " " or f"{body.separator} ".encode() in body.read(_SAMPLE_BYTES)
 
     def read(**options: object) -> pd.DataFrame:
         with warnings.catch_warnings():
@@ -153,13 +154,13 @@ def _parse(body: _Body, path: Path | None, decimal: str, as_text: dict[int, str]
             # A column may come back as numbers and text mixed, which is how cells are read anyway.
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
             return pd.read_csv(
-                **body.for_pandas(path),
+                **body.for_pandas(),
                 sep=body.separator,
                 decimal=decimal if decimal != body.separator else ".",
                 names=indices,
                 index_col=False,
-                dtype=as_text,
-                na_values={index: [""] if index in as_text else MISSING for index in indices},
+                dtype=dict.fromkeys(as_text, str),
+                na_values={index: [""] if index in labels else MISSING for index in indices},
                 keep_default_na=False,
                 skipinitialspace=spaced,
                 skip_blank_lines=False,
@@ -194,7 +195,7 @@ def _note_short_rows(body: _Body, frame: pd.DataFrame) -> None:
     width = _width(body.header.fields)
     if frame[width - 1].dtype.kind != "f" or not frame[width - 1].hasnans:
         return
-    separators = np.count_nonzero(np.frombuffer(body.content, np.uint8) == ord(body.separator))
+    separators = np.count_nonzero(np.frombuffer(body.read(), np.uint8) == ord(body.separator))
     if separators == (len(frame) + 1) * (len(body.header.fields) - 1):
         return
     short = (row for row in body.rows() if _width(row.fields) and len(row.fields) < width)
@@ -219,6 +220,6 @@ def _filled_rows(body: _Body, frame: pd.DataFrame) -> range | np.ndarray:
             filled[index] = not all(map(is_blank, row.fields))
     if frame.shape[1] == 1 and filled.any():
         # With a single column, a missing value looks like an empty line, or like "".
-        closes_with_gap = body.content.rstrip().endswith(b'\n""')
+        closes_with_gap = body.read().rstrip().endswith(b'\n""')
         filled[: np.flatnonzero(filled)[-1] + 1 + closes_with_gap] = True
     return np.flatnonzero(filled)

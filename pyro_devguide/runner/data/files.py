@@ -25,18 +25,21 @@ from pyro_devguide.runner.data.columns import (
 from pyro_devguide.runner.data.delimited import read_delimited
 from pyro_devguide.runner.data.sparse import SPARSE_KEYS, sparse_tensor
 from pyro_devguide.runner.messages import RunError, listed, quoted, suggestion
-from pyro_devguide.runner.text import read_bytes, to_utf8
+from pyro_devguide.runner.text import is_plain_text, read_bytes, to_utf8
 
+_TABLES = (".csv", ".tsv", ".txt", ".dat")
 _NOT_READ = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".pt", ".zip", ".h5", ".feather")
 
 
 def read_file(path: Path, request: Request) -> list[Column]:
     """The columns in a file. Its extension tells the format."""
-    content, source, kind = read_bytes(path), str(path), path.suffix.lower()
-    on_disk = path if kind != ".gz" and path.is_file() else None  # A pipe can be read only once.
-    if not content:
-        raise RunError(f"{source} is empty.")
+    source, kind, encoding = str(path), path.suffix.lower(), request.spec.encoding
     try:
+        # A pipe can be read only once, so it goes through memory.
+        if kind in _TABLES and not encoding and path.is_file() and is_plain_text(path):
+            return read_delimited(path, source, request)
+        if not (content := read_bytes(path)):
+            raise RunError(f"{source} is empty.")
         if kind == ".gz":
             content, path = gzip.decompress(content), path.with_suffix("")
             kind = path.suffix.lower()
@@ -51,7 +54,7 @@ def read_file(path: Path, request: Request) -> list[Column]:
         if kind in (".parquet", ".pq"):
             _require("pyarrow", "parquet", source)
             return from_frame(pd.read_parquet(io.BytesIO(content)), source)
-        return read_delimited(content, source, request, on_disk)
+        return read_delimited(to_utf8(content, source, encoding), source, request)
     except (RunError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.

@@ -1,6 +1,7 @@
 """From columns to tensors: missing values, matrices and dtypes. No value changes in silence."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from pyro_devguide.runner.messages import RunError, listed, note, quoted
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
 
 _DTYPES = {"int": torch.int64, "category": torch.int64, "bool": torch.bool}
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.int64: np.int64}
 
 
 class Argument:
@@ -83,8 +85,8 @@ class Argument:
             dtype = dtype if first.is_floating_point() else first.dtype
         return self._as(_DTYPES.get(self.how.type or "", dtype))
 
-    def exact(self, dtype: torch.dtype) -> torch.Tensor | None:
-        """The argument as integers or booleans, if it could be either and has no declared type."""
+    def exact(self, dtype: torch.dtype) -> Callable[[], torch.Tensor] | None:
+        """Makes the argument as integers or booleans, if it has no type and could be either."""
         if self.how.type or not all(part.is_whole() for part in self.parts):
             return None
         if max(part.largest() for part in self.parts) > 2 / torch.finfo(dtype).eps:
@@ -93,11 +95,19 @@ class Argument:
                 "Set `dtype: float64`, or give it `type: int` in data.columns."
             )
         flags = all(cells.holds_flags(part.column) for part in self.parts)
-        return self._as(torch.bool if flags else torch.int64)
+        return partial(self._as, torch.bool if flags else torch.int64)
 
     def _as(self, dtype: torch.dtype) -> torch.Tensor:
-        tensors = [part.tensor().to(dtype) for part in self.parts]
-        return torch.column_stack(tensors) if isinstance(self.how.source, list) else tensors[0]
+        parts = [part.values for part in self.parts]
+        is_matrix = isinstance(self.how.source, list)
+        if isinstance(parts[0], torch.Tensor) and not is_matrix:
+            return parts[0].to(dtype)
+        if is_matrix:
+            parts = [part[:, None] if part.ndim == 1 else part for part in parts]
+        # One pass gives a writable copy in native byte order, whatever the file held.
+        kind = _NUMPY_DTYPES.get(dtype, np.float64)
+        array = np.concatenate(parts, axis=-1, dtype=kind, casting="unsafe")
+        return torch.from_numpy(np.ascontiguousarray(array)).to(dtype)
 
 
 def complete_rows(arguments: Sequence[Argument], missing: str) -> np.ndarray | None:
@@ -166,10 +176,3 @@ class _Part(NamedTuple):
             return _Part(self.column, self.values[kept])
         rows = torch.from_numpy(np.flatnonzero(kept))
         return _Part(self.column, self.values.to_sparse_coo().index_select(0, rows).coalesce())
-
-    def tensor(self) -> torch.Tensor:
-        if isinstance(self.values, torch.Tensor):
-            return self.values
-        # Writable, in native byte order, and of a dtype that torch has.
-        wide = np.float64 if self.values.dtype.kind == "f" else np.int64
-        return torch.from_numpy(np.require(self.values, wide, ["C", "W"]))
