@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyro.infer
@@ -14,9 +15,11 @@ from pyro.optim import PyroOptim
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
+from ..parallel import Sharding
 from . import pace
 from .jit import Jit
 from .objective import Objective, differentiable
+from .replica import Replica
 from .router import Router, Spent, parameters_of
 
 if TYPE_CHECKING:
@@ -31,6 +34,9 @@ class SVI(pyro.infer.SVI):
     Takes Pyro's arguments, and ``compile``: ``"auto"`` starts eagerly and moves up as that pays,
     ``True`` compiles at the first step, and ``False`` never captures. What cannot be captured
     runs eagerly, after one `CaptureWarning`.
+
+    Under ``torchrun``, the ranks divide the rows of the plate named ``shard``. Each is given the
+    same arguments, and each step returns the loss over all the rows.
 
     >>> svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.01}), SurrogateELBO())  # doctest: +SKIP
     >>> losses = [svi.step(x, y) for _ in range(1000)]  # doctest: +SKIP
@@ -47,6 +53,7 @@ class SVI(pyro.infer.SVI):
         num_steps: int = 0,
         *,
         compile: bool | Literal["auto"] = "auto",
+        shard: str | None = None,
         **kwargs: Any,
     ) -> None:
         if compile not in (True, False, "auto"):
@@ -58,6 +65,8 @@ class SVI(pyro.infer.SVI):
             self.loss_and_grads = super(Jit, loss).loss_and_grads  # type: ignore[misc]
         self._loss_is_differentiable = not (loss_and_grads or isinstance(loss, pyro.infer.ELBO))
         self._router = Router(self._pace(compile))
+        sharding = Sharding.of(shard)
+        self._replica = sharding and Replica(sharding, may_capture=bool(compile))
 
     @property
     def compiled(self) -> bool:
@@ -66,10 +75,12 @@ class SVI(pyro.infer.SVI):
 
     def explain(self) -> str:
         """The path that steps take, and why."""
-        return self._router.explain()
+        return self._router.explain() + (f"\n{self._replica.explain()}" if self._replica else "")
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take one gradient step and return the loss. The arguments go to the model and guide."""
+        if self._replica is not None:
+            return self._replica.step(self, (args, kwargs))
         path = self._router.route(self._objective, args, kwargs, _PYRO_STACK, self.optim)
         if path is None:
             return super().step(*args, **kwargs)
@@ -114,12 +125,19 @@ class SVI(pyro.infer.SVI):
 class BlockSVI(SVI):
     """Takes blocks of steps without waiting for the device in between."""
 
+    def divide(self, sharding: Sharding, parameters: Mapping[str, Tensor]) -> None:
+        """Share the steps with other ranks, through a ``sharding`` that has begun."""
+        self._replica = Replica(sharding, may_capture=True)
+        self._replica.adopt(self, parameters)
+
     def steps(self, count: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         """Take ``count`` steps on the same arguments and return their losses.
 
         A step whose loss or gradient is not finite, or that fails validation, changes nothing
         and has the loss NaN. ``step`` names the site at fault.
         """
+        if self._replica is not None:
+            return self._sharded_steps(self._replica, count, args, kwargs)
         losses: list[float] = []
         while (left := count - len(losses)) > 0:
             try:
@@ -144,6 +162,16 @@ class BlockSVI(SVI):
 
     def _pace(self, compile: bool | str) -> pace.Pace | None:
         return pace.CAPTURED_THROUGHOUT if compile == "auto" else super()._pace(compile)
+
+    def _sharded_steps(
+        self, replica: Replica, count: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Tensor:
+        replica.sharding.draws.reseed()  # As in one process, the caller's seed decides the block.
+        losses = [math.nan] * count
+        for step in range(count):
+            with suppress(*_BAD_STEP):
+                losses[step] = replica.step(self, (args, kwargs), needs_finite_loss=True)
+        return torch.tensor(losses, dtype=torch.float64, device="cpu")
 
     def _eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
         with poutine.trace(param_only=True) as used:

@@ -1,0 +1,84 @@
+"""Two streams of random numbers: one that all ranks share, and one that is this rank's own.
+
+With a single stream, equal seeds would give every shard the same local noise, and a shard with one
+row more would put all the global draws after it out of step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..capture import streams
+from ..placement.rng import private_rng, seed_rng
+from .team import Team
+
+SHARED, OWN = 0, 1
+
+
+class Draws:
+    """Swaps the states of torch's generators. Outside `stepping` it leaves them alone."""
+
+    def __init__(self, team: Team) -> None:
+        self.devices: list[torch.device] = []  # The accelerators that draw.
+        self._team = team
+        self._streams = [partial(self.using, SHARED), partial(self.using, OWN)]
+        self._seed: int | None = None
+        self._states: dict[int, list[Tensor]] = {}
+        self._active: int | None = None
+
+    def reseed(self) -> None:
+        """Agree on a seed, which comes from rank 0's generator."""
+        self._seed = self._team.largest(
+            int(torch.randint(2**31, (), device="cpu")) * self._team.leads
+        )
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """A step's streams depend on nothing that earlier steps drew."""
+        if self._seed is None:
+            self.reseed()
+        self._seed += self._team.size + 1  # type: ignore[operator]
+        with private_rng(*self.devices):
+            self.rewind(SHARED)
+            try:
+                yield
+            finally:
+                self._active = None
+                streams.current.set(None)
+
+    def rewind(self, stream: int) -> None:
+        """Put both streams back to the start of the step, and go to one of them."""
+        self._states.clear()
+        self._enter(stream)
+
+    @contextmanager
+    def using(self, stream: int) -> Iterator[None]:
+        before = self._active
+        self.switch(stream)
+        try:
+            yield
+        finally:
+            if before is not None:
+                self.switch(before)
+
+    def switch(self, stream: int) -> None:
+        if self._active not in (None, stream):
+            states = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
+            self._states[self._active] = [torch.get_rng_state(), *states]  # type: ignore[index]
+            self._enter(stream)
+
+    def _enter(self, stream: int) -> None:
+        if stream in self._states:
+            host, *states = self._states[stream]
+            for device, state in zip(self.devices, states, strict=True):
+                torch.get_device_module(device).set_rng_state(state, device)
+            torch.set_rng_state(host)
+        else:
+            seed_rng(self.devices, self._seed + stream * (1 + self._team.rank))  # type: ignore[operator]
+        self._active = stream
+        streams.current.set(self._streams[stream])
