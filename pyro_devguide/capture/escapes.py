@@ -61,7 +61,9 @@ class Escapes(TorchFunctionMode):
     def _construct(self, func: Any, args: tuple, kwargs: dict, place: int) -> Tensor:
         """``torch.tensor([a, b])`` reads ``a`` and ``b`` unseen, so copy them in again."""
         result = func(*args, **kwargs)
-        pending = [((), args[place])] if isinstance(args[place], list | tuple) else []
+        pending: list[tuple[tuple, Any]] = (
+            [((), args[place])] if isinstance(args[place], list | tuple) else []
+        )
         while pending:
             index, item = pending.pop()
             if isinstance(item, Tensor):

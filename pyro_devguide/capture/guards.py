@@ -104,8 +104,8 @@ class Guards:
                 self._slots += slots
         self._versioned = [slots[0].holder for slots in self._dicts]
         self._versions = list(map(dict_version, self._versioned))
-        self._slot_columns = [[slot[i] for slot in self._slots] for i in range(4)]
-        self._gauge_columns = [[gauge[i] for gauge in self._gauges] for i in range(3)]
+        self._slot_columns: list[list] = [[slot[i] for slot in self._slots] for i in range(4)]
+        self._gauge_columns: list[list] = [[gauge[i] for gauge in self._gauges] for i in range(3)]
 
     def broken(self) -> str | None:
         """The name of something that has changed, if anything has."""

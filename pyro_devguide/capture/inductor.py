@@ -99,7 +99,7 @@ def _as_module(graph: Graph) -> tuple[fx.GraphModule, list[Tensor]]:
         tensor = graph.constants[str(node.target)]
         if tensor.numel() and (tensor.numel() == 1 or not any(tensor.stride())):
             fill = list(tensor.shape), tensor[(0,) * tensor.dim()].item()
-            place = {"dtype": tensor.dtype, "device": tensor.device}
+            place: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
             with copied.inserting_after(node):
                 new = copied.call_function(torch.ops.aten.full.default, fill, place)
         else:

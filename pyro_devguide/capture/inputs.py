@@ -42,7 +42,7 @@ class Inputs:
         self.watched: list[Tensor] = []  # Each must keep its memory and `requires_grad`.
         self.fetches: list[tuple[int, Fetch]] = []
         self._gathers: list[tuple[Tensor, Callable[[Sequence[Tensor]], list[Tensor]]]] = []
-        self._scatters: list[tuple[list[Tensor], Sequence[Tensor]]] = []
+        self._scatters: list[tuple[list[Tensor], tuple[Tensor, ...]]] = []
         self._fills: list[Callable[[], Any]] = []
         self._draws: list[tuple[Hashable, tuple[Tensor, int, Value]]] = []
         self._place = {id(tensor): i for i, tensor in enumerate(arguments)}
@@ -155,4 +155,4 @@ class Inputs:
             for value in values:
                 places[value] = (memory, start, value)
                 start += value.size
-        self._draws = [(law, places[value]) for value, (law, _) in tape.noise.items()]
+        self._draws = [(each.law, places[value]) for value, each in tape.noise.items()]

@@ -243,4 +243,4 @@ def _region(tensor: Tensor, cell: Cell) -> Region:
     shape, strides = tuple(tensor.shape), tensor.stride()
     if 1 in shape:
         strides = tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
-    return shape, strides, tensor.storage_offset() - cell.start
+    return shape, strides, int(tensor.storage_offset() - cell.start)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import streams
 from .tape import Shape, Tape, Value
 
 aten = torch.ops.aten
@@ -54,9 +55,9 @@ LAWS: dict[Any, Callable[[tuple], tuple]] = {
 def pooled(tape: Tape) -> list[tuple[tuple, list[Value]]]:
     """Each law with the noise that one long draw from it can serve."""
     pools: dict[Any, tuple[tuple, list[Value]]] = {}
-    for value, (law, _) in tape.noise.items():
-        key = value if law[0] is _permutation else (law, value.dtype, value.device)
-        pools.setdefault(key, (law, []))[1].append(value)
+    for value, (law, _, stream) in tape.noise.items():
+        key = value if law[0] is _permutation else (law, value.dtype, value.device, stream)
+        pools.setdefault(key, (streams.within(stream, law), []))[1].append(value)
     return list(pools.values())
 
 
@@ -74,8 +75,7 @@ def _bernoulli(probs: Tensor) -> Tensor:
 
 
 def _normal(mean: Tensor | float, std: Tensor | float = 1.0) -> Tensor:
-    like = mean + std
-    return mean + std * torch.randn_like(like)  # type: ignore[arg-type]
+    return mean + std * torch.randn_like(torch.as_tensor(mean + std))
 
 
 def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor | None:

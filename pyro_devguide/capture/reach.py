@@ -6,12 +6,14 @@ followed. A training loop may then keep its counters beside the model without fo
 
 from __future__ import annotations
 
+import array
 import dataclasses
 import functools
 import logging
 import operator
 import pickle
 import random
+import sys
 import types
 import weakref
 from collections import defaultdict, deque
@@ -93,6 +95,8 @@ class Reach:
             self._queue.append((item(), name, users))
         elif isinstance(item, np.ndarray):
             self._gauge(_array_contents, item, name, users)
+        elif isinstance(item, array.array | bytearray):
+            self._gauge(bytes, item, name, users)
         elif type(item).__module__.startswith("pandas") and hasattr(item, "to_numpy"):
             self._gauge(_table_contents, item, name, users)
         elif not _is_our_record(item):
@@ -117,7 +121,7 @@ class Reach:
                 self._queue.extend((getattr(item, link), name, True) for link in links)
 
     def _attributes(self, item: Any, name: str) -> None:
-        kind = type(item)
+        kind: Any = type(item)
         self._queue.append((kind, kind.__name__, True))
         state = getattr(item, "__dict__", None) if kind.__dictoffset__ else None
         ours = [base for base in kind.__mro__ if not is_library(base.__module__)]
@@ -170,6 +174,8 @@ class Reach:
         names = _names(code)
         for key in sorted(names & function.__globals__.keys()):
             self._slot(dict.get, function.__globals__, key, key, True)
+        for key in sorted(names & sys.modules.keys()):  # It may be imported inside the function.
+            self._queue.append((sys.modules[key], key, True))
         if names & _DYNAMIC_LOOKUPS:
             names |= {"*", *self._unmentioned}
         self._mentioned |= names
@@ -210,8 +216,8 @@ def _attribute(holder: Any, key: str) -> Any:
         return MISSING
 
 
-def _array_contents(array: np.ndarray) -> tuple:
-    return array.shape, array.tobytes()
+def _array_contents(values: np.ndarray) -> tuple:
+    return values.shape, values.tobytes()
 
 
 def _table_contents(table: Any) -> tuple:
@@ -232,7 +238,8 @@ def _is_our_record(item: Any) -> bool:
 
 def _names(code: types.CodeType) -> set[str]:
     """The global and attribute names that ``code`` and the functions inside it mention."""
-    names, pending = set(), [code]
+    names: set[str] = set()
+    pending = [code]
     while pending:
         code = pending.pop()
         names.update(code.co_names)

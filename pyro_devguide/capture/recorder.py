@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import noise, operators, origins, restating
+from . import noise, operators, origins, restating, streams
 from .builder import Builder, Layout
 from .escapes import Escapes
 from .memory import Memory, memory_order, storage_address
@@ -255,7 +255,8 @@ class Recorder(noise.Interceptor):
             if not tensor.numel():
                 return
             value = Value(tuple(tensor.shape), tensor.dtype, tensor.device, varies=True)
-            self.tape.noise[value] = Noise(noise.LAWS[op](args), tensor.detach().clone())
+            law, stream = noise.LAWS[op](args), streams.current.get()
+            self.tape.noise[value] = Noise(law, tensor.detach().clone(), stream)
             if not in_place:
                 self.memory.create(tensor, value)
             if in_place or not tensor.is_contiguous():

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 from .operators import can_be_batched
 from .tape import CONCAT, Node, Value
@@ -21,7 +21,7 @@ _LARGE_RESULT = 1 << 16  # Elements. The arithmetic of such a node dwarfs its ov
 
 
 def batches(
-    nodes: Sequence[Node], differentiated: Container[Node | None], homes: dict[Value, Value]
+    nodes: Sequence[Node], differentiated: Container[Node | None], homes: Mapping[Any, Value]
 ) -> list[list[Node]]:
     """Partition ``nodes`` into batches, in an order that can be run.
 
@@ -51,7 +51,7 @@ def batches(
         if not count:
             admit(i)
 
-    sources: dict[Value | None, Hashable] = {**homes}
+    sources: dict[Value | None, Hashable] = dict(homes)
     order: list[list[Node]] = []
     while agenda:
         _, first = heapq.heappop(agenda)

@@ -91,7 +91,10 @@ class Step:
     def run(self) -> Sequence[Tensor]:
         """Take a step on the loaded arguments, with new noise."""
         self.inputs.draw()
-        results = self._runner(self.inputs.tensors)
+        try:
+            results = self._runner(self.inputs.tensors)
+        except RuntimeError:  # An operator met a bad value before validation could. Writes go last.
+            return [torch.tensor(math.nan)]
         self.inputs.store()
         return results
 

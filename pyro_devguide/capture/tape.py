@@ -134,6 +134,7 @@ class Noise(NamedTuple):
 
     law: tuple
     drawn: Tensor
+    stream: Any = None  # See `streams`.
 
 
 @dataclass

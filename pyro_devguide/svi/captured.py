@@ -46,7 +46,7 @@ class Captured:
         if lifted:
             seen = self._with_floats_lifted(call, loss)
         self.sites = seen.sites
-        self.flat = optim and self._flat(seen, optim, others)
+        self.flat = None if optim is None else self._flat(seen, optim, others)
         try:
             self.step = Step(seen.recording, self.flat)
         except Disagreement:
@@ -54,7 +54,6 @@ class Captured:
                 raise
             seen = self._observe(call, joint=True)
             self.step = Step(seen.recording, self.flat)
-        # The optimiser watches the parameters that it updates.
         self._guards = Guards(seen.watched(), self.step.inputs.watched)
         self.runs = self.audits = 0
         self.next_audit = pace.next_audit(0, self.step.recorded_operators)
@@ -87,6 +86,18 @@ class Captured:
         if self.lifted:
             arguments = [*arguments, *(t.fill_(call.floats[i]) for i, t in self.lifted.items())]
         self.step.inputs.load(arguments)
+
+    def explain(self) -> str:
+        step = self.step
+        path, why = f"run by {step.backend}", step.obstacle
+        if step.backend == "replay":
+            path, why = "replayed", why or "compiling waits until the run is long enough to pay"
+        return (
+            f"Steps are captured and {path}{f': {why}' if why else ''}.\n"
+            f"Operators: {step.recorded_operators:,} recorded, {step.batched_operators:,} after "
+            f"batching, {step.program.size:,} with gradients and the update.\n"
+            f"The optimiser runs {'inside' if self.flat else 'outside'} the graph."
+        )
 
     def compile(self) -> None:
         self.step.compile()

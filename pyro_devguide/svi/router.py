@@ -18,12 +18,14 @@ from ..capture import Uncapturable, origins
 from ..capture.guards import torch_settings
 from .arguments import Call
 from .objective import Objective
-from .pace import Pace
+from .pace import AT_ONCE, CAPTURED_THROUGHOUT, Pace
 
 if TYPE_CHECKING:
     from .captured import Captured
 
 CAPTURES = 8  # Before a pause. It also bounds the graphs that are kept.
+_PAID_FOR = 200  # Steps after which a graph has earned its successor.
+_COMPILED_AT_ONCE = 3  # Under compile=True. Later graphs wait until compiling pays.
 _log = logging.getLogger("pyro_devguide")
 
 
@@ -86,16 +88,18 @@ class Router:
         if not self._graphs and self.steps <= self._resume_at:
             return None
         if handlers or not torch.is_grad_enabled() or _autocasting():
-            if any(isinstance(handler, ParamLog) for handler in handlers):
-                return None  # An outer step is being recorded, and will take this in.
-            around = type(handlers[-1]).__name__ if handlers else "no_grad or autocast"
-            return self._fall_back(f"the step is called under {around}")
+            # An outer step that is being recorded will take this one in.
+            if not any(isinstance(handler, ParamLog) for handler in handlers):
+                around = type(handlers[-1]).__name__ if handlers else "no_grad or autocast"
+                self._fall_back(f"the step is called under {around}")
+            return None
         try:
             call = Call(args, kwargs)
             call.form.append((optim, subject, _settings()))
             graph = self._matching(call)
         except Exception as error:
-            return self._pause(_cause(error))
+            self._pause(_cause(error))
+            return None
         if graph is not None:
             return self._use(graph, call)
         return None if self.steps <= self._resume_at else self._capture(objective, call, optim)
@@ -111,26 +115,13 @@ class Router:
         with graph.step.inputs.same_noise():
             yield
         if graph.step.branch:  # No error, so the model took the other way.
-            self._drop(graph, f"the way taken by a branch ({graph.step.branch})")
+            self._drop(graph)
 
     def explain(self) -> str:
         if self.current is None:
             return f"Steps run eagerly, because {self.reason}."
-        step, flat = self.current.step, self.current.flat
-        path = (
-            "replayed without compiling" if step.backend == "replay" else f"run by {step.backend}"
-        )
-        waiting = "it is compiled once the run is long enough to pay for that"
-        why = step.obstacle or (waiting if step.backend == "replay" else None)
-        lines = [
-            f"Steps are captured and {path}{f': {why}' if why else ''}.",
-            f"Operators: {step.recorded_operators:,} recorded, {step.batched_operators:,} after "
-            f"batching, {step.program.size:,} with gradients and the update.",
-            f"The optimiser runs {'inside' if flat else 'outside'} the graph.",
-            f"Captures: {self.captures}"
-            + (f", after a change in {self._last_change}." if self.captures > 1 else "."),
-        ]
-        return "\n".join(lines)
+        cause = f", after a change in {self._last_change}" if self.captures > 1 else ""
+        return f"{self.current.explain()}\nCaptures: {self.captures}{cause}."
 
     def _matching(self, call: Call) -> Captured | None:
         for graph in self._graphs:
@@ -145,10 +136,13 @@ class Router:
         graph.load(call)
         due = graph.runs >= graph.next_audit and not step.branch_varies
         if due and not graph.passes_audit(call):
-            return self._distrust(graph)
+            self._distrust(graph)
+            return None
         if step.backend == "replay" and step.obstacle is None:
             sizes = step.recorded_operators, step.program.size, step.compilation.size
-            if self._pace is not None and self._pace.compiles(graph.runs, *sizes):
+            hasty = self._pace == AT_ONCE and self.captures > _COMPILED_AT_ONCE
+            pace = CAPTURED_THROUGHOUT if hasty else self._pace
+            if pace is not None and pace.compiles(graph.runs, *sizes):
                 graph.compile()
                 if step.obstacle:
                     _log.warning("pyro_devguide: staying with %s. %s", step.backend, step.obstacle)
@@ -162,8 +156,11 @@ class Router:
     def _capture(
         self, make_objective: Callable[[], Objective], call: Call, optim: PyroOptim | None
     ) -> Captured | Spent | None:
+        if self._graphs and self._graphs[0].runs >= _PAID_FOR:
+            self._allowance = max(self._allowance, 1)
         if self._allowance <= 0:
-            return self._pause(f"of repeated changes in {self._last_change}")
+            self._pause(f"of repeated changes in {self._last_change}")
+            return None
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
             from .captured import Captured
@@ -171,11 +168,12 @@ class Router:
 
             objective = make_objective()
         except Exception as error:
-            return self._pause(_cause(error))
+            self._pause(_cause(error))
+            return None
         objective.set_up(call.args, call.kwargs)
         seen = Observation(objective, call, {})
         if seen.failure is not None:
-            self._allowance -= CAPTURES // 3 + 1
+            self._allowance -= 3  # So that a lasting side effect is reported by the third step.
             self.reason = _cause(seen.failure)
             if not seen.passing or self._allowance <= 0:
                 self._pause(self.reason)
@@ -192,29 +190,33 @@ class Router:
         try:
             graph = Captured(objective, call, seen, lifted, optim, flats)
         except Exception as error:
-            return self._pause(_cause(error))
+            self._pause(_cause(error))
+            return None
         del seen  # The tape is large, and compiling needs memory too.
         self.captures += 1
         self._graphs = [graph, *self._graphs[: CAPTURES - 1]]
         return self._use(graph, call)
 
-    def _drop(self, graph: Captured, change: str) -> None:
+    def _drop(self, graph: Captured) -> None:
+        branch = graph.step.branch
+        change = f"the way that a branch goes ({branch})" if branch else "the model's operators"
         self._graphs.remove(graph)
         self.current, self._last_change, self.reason = None, change, f"{change} changed"
 
     def _distrust(self, graph: Captured) -> None:
         if graph.step.branch:
-            return self._drop(graph, f"the way taken by a branch ({graph.step.branch})")
-        if graph.audits == 1 and not self._forgiven:  # A cache that the first run filled.
+            self._drop(graph)
+        elif graph.audits == 1 and not self._forgiven:  # A cache that the first run filled.
             self._forgiven = True
-            return self._drop(graph, "the operators that the model runs")
-        self._graphs, self._resume_at = [], torch.inf
-        return self._fall_back("the model depends on something that guards cannot see")
+            self._drop(graph)
+        else:
+            self._graphs, self._resume_at = [], torch.inf
+            self._fall_back("the model depends on something that guards cannot see")
 
     def _pause(self, reason: str) -> None:
         """Pauses double in length, so a run of any length spends little on vain captures."""
         self._resume_at, self._allowance = 2 * self.steps + 1000, 2
-        return self._fall_back(reason)
+        self._fall_back(reason)
 
     def _fall_back(self, reason: str) -> None:
         self.reason = reason

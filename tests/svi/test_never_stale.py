@@ -58,7 +58,7 @@ ARGUMENTS = {
     "annealed NumPy float": (normal_mean, lambda step: (Y, np.float64(step + 1) / 40), 2),
     "dict": (lambda b: normal_mean(**b), lambda step: ({"y": Y + step, "weight": 1.0 + step},), 2),
     "dataclass": (lambda b: normal_mean(b.y, b.weight), lambda t: (Batch(Y + t, 1.0 + t),), 2),
-    "many tensors": (lambda ys: normal_mean(torch.cat(ys)), lambda t: ([Y + t * i for i in range(20)],), 1),
+    "many tensors": (lambda *y: normal_mean(torch.cat(y)), lambda t: (Y + t).repeat(7).split(1), 1),
     "aliasing": (lambda a, b: normal_mean(a + 2 * b), lambda t: (Y, Y if t < 9 else Y + 1), 2),
     "also a global": (lambda y: normal_mean(y + 2 * Y), lambda t: (Y + t if t else Y,), 1),
     "flag": (lambda on: normal_mean(Y, 2.0 if on else 1.0), lambda step: (step % 2 == 0,), 2),
@@ -291,6 +291,29 @@ def test_recaptures_are_bounded():
     with pytest.warns(dg.CaptureWarning, match=r"config\['weight'\]") as caught:
         assert not same_path(scenario).compiled
     assert len(caught) == 1
+
+
+def test_changes_far_apart_never_exhaust_the_recaptures():
+    config = {}
+    svi = dg.SVI(lambda: normal_mean(Y, config["w"]), point_guide, adam(), dg.Trace_ELBO())
+    for step in range(12 * 220):
+        config["w"] = 1.0 + step // 220
+        svi.step()
+    assert svi.compiled and pyro.param("point").item() == pytest.approx(7 / 15, abs=1e-3)
+
+
+def test_operator_that_raises_before_validation_gives_the_eager_error():
+    def guide(rate):
+        pyro.sample("visits", dist.Poisson(rate * pyro.param("factor", torch.tensor(1.0))))
+
+    def model(rate):
+        pyro.sample("visits", dist.Poisson(1.0))
+
+    svi = dg.SVI(model, guide, pyro.optim.SGD({"lr": 0.0}), dg.Trace_ELBO(), compile=True)
+    for _ in range(3):
+        svi.step(torch.tensor(1.0))
+    with pytest.raises(ValueError, match="rate"):
+        svi.step(torch.tensor(-1.0))
 
 
 def test_float_that_a_tensor_cannot_stand_in_for():

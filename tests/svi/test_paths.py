@@ -193,7 +193,8 @@ del torch._C._storage_address
 sys.modules["torch._C._dynamo.guards"] = None
 import pyro_devguide as dg
 model = lambda: pyro.sample("z", pyro.distributions.Normal(3.0, 1.0))
-svi = dg.SVI(model, dg.AutoDelta(model), pyro.optim.Adam({"lr": 0.1}), dg.Trace_ELBO(), compile=True)
+optim = pyro.optim.Adam({"lr": 0.1})
+svi = dg.SVI(model, dg.AutoDelta(model), optim, dg.Trace_ELBO(), compile=True)
 with warnings.catch_warnings(record=True) as caught:
     losses = [svi.step() for _ in range(200)]
 print([w.category.__name__ for w in caught], round(losses[-1], 2))
