@@ -2,15 +2,16 @@
 
 Every rank holds the same arguments and parameters. Rank ``r`` runs the model and guide on ``n_r``
 of a step's ``n`` rows, as if those were a minibatch, and its loss is weighted by ``n_r / n``. The
-weights add up to one, so in the sum each row counts once, and so does all that is outside the plate.
+weights add up to one, so in the sum each row counts once, as does all that is outside the plate.
 
-``team`` is the processes, ``share`` one rank's rows, and ``trial`` the proof that a model can be
+``team`` is the processes, ``share`` one rank's rows, and ``trial`` the check that a model can be
 run on them alone. ``draws`` keeps the noise that ranks share apart from their own. ``sharding``
 ties these together for the step in ``svi.replica``.
 """
 
-from .share import rows_taken
 from .sharding import Sharding
+from .share import rows_taken
 from .team import ALONE, RankLostError, Team
+from .trial import UnshardableError
 
-__all__ = ["ALONE", "RankLostError", "Sharding", "Team", "rows_taken"]
+__all__ = ["ALONE", "RankLostError", "Sharding", "Team", "UnshardableError", "rows_taken"]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,12 +38,12 @@ class Team:
     size: int = 1
 
     @classmethod
-    def join(cls, timeout: float = TIMEOUT) -> Team:
+    def join(cls, timeout: float | None = None) -> Team:
         """The default process group, which is started if a launcher such as torchrun asks."""
         if not (dist.is_available() and dist.is_initialized()):
             if int(os.environ.get("WORLD_SIZE", "1")) == 1:
                 return ALONE
-            _start_group(timeout)
+            _start_group(timeout or TIMEOUT)
         return cls(dist.get_rank(), dist.get_world_size())
 
     @property
@@ -110,6 +112,8 @@ class Team:
 
     def raise_any(self, error: Exception | None) -> None:
         """Raise this rank's error, or else that of the first rank which has one."""
+        if isinstance(error, RankLostError):
+            raise error
         errors = self.gather(error if error is None or self.size == 1 else _portable(error))
         if error is not None:
             raise error
@@ -117,6 +121,24 @@ class Team:
             if other is not None:
                 other.add_note(f"Raised on rank {rank}.")
                 raise other
+
+    @contextmanager
+    def interruptible(self, stop: Callable[[], None]) -> Iterator[None]:
+        """Ctrl-C calls ``stop``. It also ends the block, unless that would strand other ranks."""
+        defers = (
+            self.size > 1
+            and threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if defers:
+            signal.signal(signal.SIGINT, lambda *_: stop())
+        try:
+            yield
+        except KeyboardInterrupt:
+            stop()
+        finally:
+            if defers:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _talk(self, collective: Callable[..., Any], *args: Any) -> None:
         try:

@@ -32,6 +32,10 @@ Sites = dict[tuple[str, str], Any]  # By role and name.
 _ROLES = ("model", "guide")
 
 
+class UnshardableError(ValueError):
+    """A model or guide cannot be run on a share of a plate's rows."""
+
+
 class Plan(NamedTuple):
     """How this rank runs its ``share``. ``cut`` names the programs that get cut arguments."""
 
@@ -80,7 +84,7 @@ class Trial:
                 return Plan(share, cut, draws_locally)
             except (ValueError, RuntimeError, IndexError, TypeError, KeyError) as error:
                 faults.append(error)
-        raise ValueError(
+        raise UnshardableError(
             f"Plate {self.plate!r} cannot be sharded: on some of its rows alone, "
             f"{str(faults[0]).strip().partition(chr(10))[0]}. A row's terms must not depend on "
             "other rows, so centre and scale columns beforehand. Pass data with one entry a row "
@@ -91,12 +95,12 @@ class Trial:
     def _frame(self) -> CondIndepStackFrame:
         frames = {f.name: f for site in self.sites.values() for f in site["cond_indep_stack"]}
         if self.plate not in frames:
-            raise ValueError(
+            raise UnshardableError(
                 f"The model has no plate {self.plate!r} to shard; its plates are {sorted(frames)}."
             )
         frame = frames[self.plate]
         if not frame.vectorized or frame.size < 1:
-            raise ValueError(
+            raise UnshardableError(
                 f"To be sharded, plate {self.plate!r} needs a size and a `with` statement, as in "
                 f"`with pyro.plate({self.plate!r}, len(y)):`."
             )
@@ -160,7 +164,8 @@ class Trial:
                 raise ValueError("the {}'s site {!r} has the wrong shape".format(*key))
             expected, found = (t.detach().reshape(-1).cpu() for t in (expected, found))
             typical = expected.abs().nan_to_num(0.0, 0.0).mean()
-            tolerance = torch.finfo(expected.dtype).eps ** 0.5
+            # Part of a float64 model may be a float32 network.
+            tolerance = max(torch.finfo(t).eps for t in (expected.dtype, torch.float)) ** 0.5
             close = found.isclose(expected, tolerance, tolerance * (1 + float(typical)), True)
             if not close.all():
                 yield key

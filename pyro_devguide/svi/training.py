@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyro.infer
@@ -15,7 +14,8 @@ from pyro.optim import PyroOptim
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
-from ..parallel import Sharding
+from ..parallel import Sharding, UnshardableError
+from ..parallel.share import Call
 from . import pace
 from .jit import Jit
 from .objective import Objective, differentiable
@@ -125,8 +125,10 @@ class SVI(pyro.infer.SVI):
 class BlockSVI(SVI):
     """Takes blocks of steps without waiting for the device in between."""
 
-    def divide(self, sharding: Sharding, parameters: Mapping[str, Tensor]) -> None:
-        """Share the steps with other ranks, through a ``sharding`` that has begun."""
+    def divide(self, sharding: Sharding, parameters: Mapping[str, Tensor], call: Call) -> None:
+        """Share the steps with other ranks, which are known to have the same data."""
+        with sharding.team.together():
+            sharding.plan(self.model, self.guide, call)
         self._replica = Replica(sharding, may_capture=True)
         self._replica.adopt(self, parameters)
 
@@ -169,8 +171,11 @@ class BlockSVI(SVI):
         replica.sharding.draws.reseed()  # As in one process, the caller's seed decides the block.
         losses = [math.nan] * count
         for step in range(count):
-            with suppress(*_BAD_STEP):
+            try:
                 losses[step] = replica.step(self, (args, kwargs), needs_finite_loss=True)
+            except _BAD_STEP as error:
+                if isinstance(error, UnshardableError):
+                    raise
         return torch.tensor(losses, dtype=torch.float64, device="cpu")
 
     def _eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
