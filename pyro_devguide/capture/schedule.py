@@ -10,6 +10,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
 
 from .operators import can_be_batched
 from .tape import CONCAT, Node, Value
