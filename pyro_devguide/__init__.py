@@ -1,18 +1,104 @@
 """Compiled variational inference for Pyro, on any device and dtype."""
 
-import importlib
-import importlib.util
-from typing import Any
+from pyro_devguide.elbo import (
+    SurrogateELBO,
+    Trace_ELBO,
+    TraceEnum_ELBO,
+    TraceGraph_ELBO,
+    TraceMeanField_ELBO,
+    add_cost,
+    surrogate_loss,
+)
+from pyro_devguide.fitting import FitResult, FitWarning, fit, load_fit
+from pyro_devguide.guides import (
+    AutoCallable,
+    AutoContinuous,
+    AutoDelta,
+    AutoDiagonalNormal,
+    AutoDiscreteParallel,
+    AutoGaussian,
+    AutoGuide,
+    AutoGuideList,
+    AutoHierarchicalNormalMessenger,
+    AutoIAFNormal,
+    AutoLaplaceApproximation,
+    AutoLowRankMultivariateNormal,
+    AutoMessenger,
+    AutoMultivariateNormal,
+    AutoNormal,
+    AutoNormalizingFlow,
+    AutoNormalMessenger,
+    AutoRegressiveMessenger,
+    AutoStructured,
+    Predictive,
+    init_to_feasible,
+    init_to_generated,
+    init_to_mean,
+    init_to_median,
+    init_to_sample,
+    init_to_uniform,
+    init_to_value,
+    mean_field_entropy,
+)
+from pyro_devguide.ops import cdist
+from pyro_devguide.placement import placed
+from pyro_devguide.svi import (
+    SVI,
+    CaptureWarning,
+    JitTrace_ELBO,
+    JitTraceEnum_ELBO,
+    JitTraceGraph_ELBO,
+    JitTraceMeanField_ELBO,
+)
 
 __version__ = "0.1.0"
 
-_PARTS = ("placement", "ops", "guides", "elbo", "svi", "fitting")
-
-
-def __getattr__(name: str) -> Any:
-    for part in () if name in _PARTS or name.startswith("_") else _PARTS:
-        if importlib.util.find_spec(f"{__name__}.{part}"):
-            module = importlib.import_module(f"{__name__}.{part}")
-            if name in getattr(module, "__all__", ()):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__ = [
+    "SVI",
+    "AutoCallable",
+    "AutoContinuous",
+    "AutoDelta",
+    "AutoDiagonalNormal",
+    "AutoDiscreteParallel",
+    "AutoGaussian",
+    "AutoGuide",
+    "AutoGuideList",
+    "AutoHierarchicalNormalMessenger",
+    "AutoIAFNormal",
+    "AutoLaplaceApproximation",
+    "AutoLowRankMultivariateNormal",
+    "AutoMessenger",
+    "AutoMultivariateNormal",
+    "AutoNormal",
+    "AutoNormalMessenger",
+    "AutoNormalizingFlow",
+    "AutoRegressiveMessenger",
+    "AutoStructured",
+    "CaptureWarning",
+    "FitResult",
+    "FitWarning",
+    "JitTraceEnum_ELBO",
+    "JitTraceGraph_ELBO",
+    "JitTraceMeanField_ELBO",
+    "JitTrace_ELBO",
+    "Predictive",
+    "SurrogateELBO",
+    "TraceEnum_ELBO",
+    "TraceGraph_ELBO",
+    "TraceMeanField_ELBO",
+    "Trace_ELBO",
+    "add_cost",
+    "cdist",
+    "fit",
+    "init_to_feasible",
+    "init_to_generated",
+    "init_to_mean",
+    "init_to_median",
+    "init_to_sample",
+    "init_to_uniform",
+    "init_to_value",
+    "load_fit",
+    "mean_field_entropy",
+    "placed",
+    "surrogate_loss",
+]
