@@ -120,7 +120,7 @@ def _largest_correction(run: Run, weights: Tensor, values: Tensor) -> float:
     mean, sd = values.mean(0), values.std(0)
     samples = [(weights, values)]
     with run.streams("tails"):
-        wide = run.trainer.weigh_widely(len(values)) if len(values) >= _ENOUGH_DRAWS else None
+        wide = run.trainer.weigh_widely(len(values) // 2) if len(values) >= _ENOUGH_DRAWS else None
     if wide is not None:
         usable = wide[0].isfinite() & wide[1].isfinite().all(1)
         samples.append((psis.smooth(wide[0][usable])[0], wide[1][usable]))
@@ -134,7 +134,7 @@ def _correction(weights: Tensor, standard: Tensor) -> float:
     variance = weights @ squares
     mean_error = torch.linalg.vector_norm(weights[:, None] * (standard - mean), dim=0)
     variance_error = torch.linalg.vector_norm(weights[:, None] * (squares - variance), dim=0)
-    allowance = math.sqrt(2 * math.log(2 * standard.shape[1])) + 0.5  # for so many comparisons
+    allowance = math.sqrt(2 * math.log(2 * standard.shape[1]))  # for so many comparisons
     shifts = mean.abs() - allowance * mean_error
     stretches = (variance.log().abs() - allowance * variance_error / variance) / 2
     return float(torch.maximum(shifts, stretches).nan_to_num(0.0).max())

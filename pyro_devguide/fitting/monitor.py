@@ -65,7 +65,7 @@ class Monitor:
             rise=_rise(losses, earlier_losses),
             gain=gain,
             gain_error=gain_error,
-            largest_shift=abs(largest),
+            largest_shift=abs(largest) / math.sqrt(2 * math.log(2 * len(shifts) + 6)),
             typical_shift=float(shifts.square().mean().sqrt()),
             persistence=float(earlier_shifts[worst]) / largest if largest else 0.0,
             straightness=float(straightness),

@@ -33,6 +33,7 @@ class Evidence(NamedTuple):
     """The fall in the mean loss from the first half of the round to the second."""
     gain_error: float
     largest_shift: float
+    """Divided by the factor by which noise alone makes the largest exceed the typical."""
     typical_shift: float
     persistence: float
     """The previous shift of the coordinate that moved most, as a multiple of this one."""
@@ -70,8 +71,7 @@ class Schedule:
         self.converged = (
             self.stationary
             and self.halvings >= self.least_halvings
-            and evidence.typical_shift <= self.tolerance
-            and evidence.largest_shift <= 4 * self.tolerance
+            and max(evidence.typical_shift, evidence.largest_shift) <= self.tolerance
         )
         if self.stationary:
             # A lower rate must not pass for convergence, so slow iterates get twice the time.
@@ -88,7 +88,7 @@ class Schedule:
             return "rising"
         if evidence.gain > 2.5 * evidence.gain_error + self.negligible_gain:
             return "falling"
-        moved = evidence.largest_shift > 4 * self.tolerance
+        moved = evidence.largest_shift > self.tolerance
         if (moved and evidence.persistence > 0.4) or (
             evidence.straightness > 4 and (moved or not self.halvings)
         ):
