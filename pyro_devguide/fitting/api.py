@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import numbers
 import os
+import signal
+import threading
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
@@ -92,18 +95,14 @@ def fit(
         try:
             if not trainer.parameters:
                 raise ValueError("There is nothing to fit: no continuous latent site or parameter.")
-            if state is None:
-                with streams("start"):
-                    trainer.begin()
             run = Run(trainer, optimizer, streams)
             if state is not None:
                 run.load_state_dict(state)
             limit = next(count for count in (steps, max_steps, MAX_STEPS) if count is not None)
-            with progress_bar(progress, run.step, steps) as show:
-                try:
-                    run.train(limit, steps is None, [show, *callbacks])
-                except KeyboardInterrupt:
-                    run.stop()
+            with progress_bar(progress, run.step, steps) as show, _stopping_on_ctrl_c(run):
+                if state is None:
+                    run.begin()
+                run.train(limit, steps is None, [show, *callbacks])
             state = run.state_dict()
             run.finish()
             sampler = trainer.publish()
@@ -126,6 +125,28 @@ def load_fit(
     state = checkpoint.unpack(path)
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
     return fit(model, *args, **options)
+
+
+@contextmanager
+def _stopping_on_ctrl_c(run: Run) -> Iterator[None]:
+    """Ctrl-C ends the run after its block, where the state is whole; a second one, at once."""
+
+    def handle(number: int, frame: object) -> None:
+        if run.stopped:
+            raise KeyboardInterrupt
+        run.stop()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    ours = in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours:
+        signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    except KeyboardInterrupt:
+        run.stop()
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _go_on(

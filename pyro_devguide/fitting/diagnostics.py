@@ -34,25 +34,27 @@ class Diagnosis(NamedTuple):
 
 def diagnose(run: Run) -> Diagnosis:
     """Compare the guide with the posterior by importance sampling, on all the data."""
-    problems = list(_training_problems(run))
-    recent = run.losses()[-100:]
-    unchecked = Diagnosis(-float(recent.nanmean()), math.nan, ())
+    weighed = None
+    reason = (
+        "that needs passes over all the data. Let fit choose the rows (batch_size=, a plate's "
+        "subsample_size or a DataLoader), in larger batches if there are very many."
+    )
     try:
         with run.streams("diagnostics"):
-            count = _affordable_draws(run.trainer)
-            weighed = run.trainer.weigh(count) if count else None
+            if count := _affordable_draws(run.trainer):
+                weighed = run.trainer.weigh(count)
+    except KeyboardInterrupt:
+        reason = "that was interrupted."
     except INVALID as error:
-        problems.append(f"The model fails on some of the guide's draws: {error}")
-        return unchecked._replace(problems=tuple(problems))
-    if weighed is None:
-        problems.append(
-            "The fit was not checked against the posterior, which needs passes over all the data. "
-            "Let fit choose the rows (batch_size=, a plate's subsample_size or a DataLoader), in "
-            "larger batches if there are very many."
-        )
-        return unchecked._replace(problems=tuple(problems))
+        reason = f"the model fails on some of the guide's draws: {error}"
+    if weighed is not None:
+        return _compare(run, *weighed)
+    problems = *_training_problems(run), f"The fit was not checked against the posterior: {reason}"
+    return Diagnosis(-float(run.losses()[-100:].nanmean()), math.nan, problems)
 
-    log_weights, values = weighed
+
+def _compare(run: Run, log_weights: Tensor, values: Tensor) -> Diagnosis:
+    problems = _training_problems(run)
     finite = log_weights.isfinite()
     if not finite.any():
         run.fail()

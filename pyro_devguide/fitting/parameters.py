@@ -9,7 +9,7 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.optim import Adam, PyroOptim
+from pyro.optim import PyroOptim
 from pyro.params.param_store import normalize_param_name
 from torch import Tensor
 
@@ -77,7 +77,7 @@ class Optimiser:
         self.rates = {**rates, **self.networks}
         self.boosts = dict.fromkeys(parameters, 1.0)
         first = {normalize_param_name(name): rate for name, rate in self.rates.items()}
-        self.optim = given or Adam(functools.partial(_first_options, first))
+        self.optim = given or PyroOptim(torch.optim.Adam, functools.partial(_first_options, first))
 
     def adapt(self, factor: float, speeds: Mapping[str, float]) -> None:
         """Scale the rates by ``factor``, and speed up tensors that still have far to go.

@@ -28,7 +28,7 @@ def smooth(log_weights: Tensor) -> tuple[Tensor, float]:
         return torch.full_like(log_weights, 1 / count), math.inf
 
     # The estimate ignores scale, so among nearly equal weights it reads a heavy tail into ties and
-    # ripples. A light-tailed factor drowns those, and leaves the true shape as it is.
+    # ripples. A light-tailed factor drowns those, and leaves a heavy tail's shape as it is.
     dither = torch.randn(count, generator=torch.Generator().manual_seed(0), device="cpu")
     log_weights = log_weights + _DITHER * dither
     weights = (log_weights - log_weights.max()).exp()

@@ -191,7 +191,7 @@ class FitResult:
     def _own_parameters(self) -> Iterator[None]:
         """Run on this fit's parameters, even if the param store was cleared or reused since."""
         with (
-            pyro.get_param_store().scope(dict(self._store)),
+            pyro.get_param_store().scope(self._store.copy()),
             pyro.settings.context(module_local_params=False),
         ):
             yield

@@ -67,6 +67,11 @@ class Run:
         blocks = [block.cpu().double() for block in self._past_losses + self._round_losses]
         return torch.cat(blocks) if blocks else torch.zeros(0, dtype=torch.float64, device="cpu")
 
+    def begin(self) -> None:
+        with self.streams("start"):
+            self.trainer.begin()
+        self.monitor.begin_round()
+
     def train(
         self, limit: int, until_converged: bool, callbacks: Sequence[Callable[[Run], object]]
     ) -> None:
@@ -80,7 +85,7 @@ class Run:
             self.step += count
             if self.step == next_snapshot:
                 self.monitor.snapshot()
-                if len(self.monitor.snapshots) == BLOCKS:
+                if len(self.monitor.snapshots) >= BLOCKS:
                     self._end_round()
             for callback in callbacks:
                 callback(self)

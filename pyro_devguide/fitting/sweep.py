@@ -90,7 +90,7 @@ class Sweep:
         guide = placed_pair(self.data.model, self.guide)[1]
         with self.data.bind(part) as call:
             trace = poutine.trace(guide).get_trace(*call[0], **call[1])
-        values = {
+        values: dict[str, Any] = {
             name: site["value"]
             for name, site in trace.iter_stochastic_nodes()
             if not site_is_subsample(site)

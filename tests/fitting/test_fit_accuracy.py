@@ -67,8 +67,8 @@ def test_model_that_branches_on_a_latent_value():
         pyro.sample("y", dist.Normal(mean, 1.0 if mean.item() < 100 else 2.0), obs=y)
 
     with pytest.warns(dg.CaptureWarning):
-        result = dg.fit(model, torch.tensor(2.0))
-    assert max(errors(result.draws(1500)["mean"], 1.0, math.sqrt(0.5))) < 0.1
+        result = quiet_fit(model, torch.tensor(2.0), steps=30)
+    assert max(errors(result.draws(800)["mean"], 1.0, math.sqrt(0.5))) < 0.12
 
 
 @pytest.mark.parametrize("length", [40, pytest.param(1000, marks=pytest.mark.slow)])

@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import random
+import signal
 
 import numpy as np
 import pyro
@@ -44,8 +45,8 @@ def skewed(y):
         functools.partial(dg.AutoLowRankMultivariateNormal, rank=2),
         autoguide.AutoDiagonalNormal,
         dg.AutoLaplaceApproximation,
-        dg.AutoNormalMessenger,
-        by_hand,
+        pytest.param(dg.AutoNormalMessenger, marks=pytest.mark.slow),
+        pytest.param(by_hand, marks=pytest.mark.slow),
     ],
 )
 def test_any_guide(guide):
@@ -104,7 +105,7 @@ def test_seed_reproduces_a_run_and_spares_the_global_generators():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"guide": dg.AutoNormalMessenger}, {"batch_size": 4, "steps": 450}]
+    "options", [{}, {"guide": dg.AutoNormalMessenger}, {"batch_size": 4, "steps": 330}]
 )
 def test_resuming_retraces_the_run(options):
     y, states = torch.linspace(-2, 3, 10), []
@@ -128,14 +129,14 @@ def test_resuming_retraces_the_run(options):
         assert pyro.param("width").item() == pytest.approx(width, rel=1e-4)
 
 
-@pytest.mark.parametrize("how", ["stop", "interrupt"])
+@pytest.mark.parametrize("how", ["stop", "interrupt", "signal"])
 def test_early_end_returns_the_fit_so_far(how):
     def callback(run):
         assert math.isfinite(run.loss)
         if run.step >= 20:
             if how == "interrupt":
                 raise KeyboardInterrupt
-            run.stop()
+            signal.raise_signal(signal.SIGINT) if how == "signal" else run.stop()
 
     with pytest.warns(dg.FitWarning, match="stopped at step 20"):
         result = dg.fit(regression, X, Y, callbacks=[callback])

@@ -13,7 +13,14 @@ from pyro_devguide.fitting import psis
 from tests.support.posteriors import quiet_fit, regression, regression_data
 
 
-@pytest.mark.parametrize("shape", [-0.3, 0.2, 0.6, 1.1])
+@pytest.mark.parametrize("shape", [-0.3, 0.5])
+def test_generalised_pareto_fit(shape):
+    sample = scipy.stats.genpareto.rvs(shape, scale=2.0, size=5000, random_state=0)
+    found = psis.fit_generalised_pareto(torch.tensor(sample).sort().values)
+    assert found == pytest.approx((shape, 2.0), rel=0.1)
+
+
+@pytest.mark.parametrize("shape", [0.2, 0.6, 1.1])
 def test_pareto_k_recovers_the_tail_shape(shape):
     sample = scipy.stats.genpareto.rvs(shape, size=200_000, random_state=0)
     weights, k = psis.smooth(torch.tensor(sample).log())

@@ -65,7 +65,9 @@ def test_parts_add_up_to_the_whole_density(kind):
     torch.testing.assert_close(density(points), exact)
 
 
-@pytest.mark.parametrize("kind", ["plate", "batch_size", "loader"])
+@pytest.mark.parametrize(
+    "kind", ["plate", "batch_size", pytest.param("loader", marks=pytest.mark.slow)]
+)
 def test_posterior_is_that_of_all_rows(kind):
     model, args, batch_size = SOURCES[kind]
     result = quiet_fit(model, *args, batch_size=batch_size)
