@@ -71,7 +71,7 @@ def chain(steps=1000):
 
 def ragged(groups=500):
     """A dict of groups of unequal size, with a plate in each, gaps, and a prior of its own."""
-    data = {f"g{g}": torch.randn(2 + g * 7 % 12) for g in range(groups)}
+    data = {f"g{g}": torch.randn(1 + g * 7 % 60) for g in range(groups)}
 
     def model():
         mean = pyro.sample("mean", dist.Normal(0.0, 5.0))

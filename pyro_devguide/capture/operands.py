@@ -85,17 +85,33 @@ class Operands:
 
     def concatenated(self, members: Sequence[Window], in_order: bool = True) -> Reader:
         """The elements of windows of any shapes, end to end."""
-        by_shape: dict[tuple, list[int]] = defaultdict(list)
-        for i, window in enumerate(members):
-            by_shape[window.shape].append(i)
+        if len({window.shape for window in members}) == 1:
+            return _flat(self.stacked(members, in_order))
+        homed = list(map(self.at_home, members))
+        by_home: dict[tuple[Value, bool] | None, list[int]] = defaultdict(list)
+        for i, window in enumerate(homed):
+            fixed = window.value.constant is not None
+            by_home[None if fixed else (window.value, window.detached)].append(i)
+        pieces = [
+            _flat(self.one(members[taken[0]]))
+            if len(taken) == 1
+            else _elements([homed[i] for i in taken], in_order)
+            for taken in by_home.values()
+        ]
         starts = np.cumsum([0, *(window.size for window in members)])
-        pieces, arrival = [], []
-        for taken in by_shape.values():
-            pieces.append(_flat(self.stacked([members[i] for i in taken], in_order)))
-            arrival.append((starts[taken][:, None] + np.arange(members[taken[0]].size)).ravel())
-        return _joined(
-            pieces, np.concatenate(arrival) if in_order else None, members[0].value.device
-        )
+        arrival = [np.arange(starts[i], starts[i + 1]) for taken in by_home.values() for i in taken]
+        device = members[0].value.device
+        return _joined(pieces, np.concatenate(arrival) if in_order else None, device)
+
+
+def _elements(members: Sequence[Window], in_order: bool) -> Reader:
+    """Windows of one home, or of constants, end to end."""
+    if members[0].value.constant is not None:
+        tensor = torch.cat([_cut(w)(w.value.constant).reshape(-1) for w in members])
+        return lambda results: tensor
+    where = np.concatenate([windows.positions(*w[1:4]).ravel() for w in members])
+    where = where if in_order else np.sort(where)
+    return _rows(members[0]._replace(shape=(), strides=()), where.tolist())
 
 
 def _cut(window: Window) -> windows.View:

@@ -6,14 +6,17 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from .builder import Builder
 from .restating import MANY_OPERANDS
-from .tape import CONCAT, OPERAND, Node, Passes, Tape, Value, Window
+from .tape import CONCAT, OPERAND, Node, Passes, Tape, Value, Window, row_major
 
 aten = torch.ops.aten
+_SLICE_GRADIENTS = (aten.select_backward.default, aten.slice_backward.default)
 _LARGEST_STACKED_TERM = 4096  # Elements. Stacking larger terms costs more than it saves.
 
 
@@ -51,7 +54,7 @@ def with_flat_sums(nodes: Sequence[Node], outputs: Sequence[Window]) -> list[Nod
     uses = use_counts(nodes, outputs)
     terms: dict[Window, list[Window]] = {}
     for node in filter(_is_plain_sum, nodes):
-        total = node.outputs[0].whole()  # type: ignore[union-attr]
+        total = node.result.whole()
         parts = [
             terms.pop(w) if w in terms and uses[w.value] == 1 and w.shape == total.shape else [w]
             for w in node.operands
@@ -61,29 +64,53 @@ def with_flat_sums(nodes: Sequence[Node], outputs: Sequence[Window]) -> list[Nod
         terms[total] = longer
 
     builder = Builder(Tape(), Passes(merge=False))
-    long_sums = {w.value.node: (w.shape, t) for w, t in terms.items() if len(t) > MANY_OPERANDS}
+    long_sums = {w.value.node: t for w, t in terms.items() if len(t) > MANY_OPERANDS}
     for node in nodes:
         if node in long_sums:
-            shape, addends = long_sums[node]
-            stacked = builder.concat([w.expand(shape) for w in addends], (len(addends), *shape))
-            node.op, node.args, node.operands = aten.sum.dim_IntList, (OPERAND, (0,)), (stacked,)
+            _flatten(node, long_sums[node], uses, builder)
         builder.tape.nodes.append(node)
     return pruned(builder.tape.nodes, outputs)
 
 
-def _is_plain_sum(node: Node) -> bool:
-    if node.op is not aten.add.Tensor or node.kwargs or len(node.operands) != 2:
-        return False
-    total = node.outputs[0]
-    return (
-        total is not None
-        and node.orders == (None,)
-        and total.dtype in (torch.float32, torch.float64)
-        and total.size <= _LARGEST_STACKED_TERM
-        and all(
-            (w.value.dtype, w.value.device) == (total.dtype, total.device) for w in node.operands
+def _flatten(node: Node, terms: list[Window], uses: Counter[Value], builder: Builder) -> None:
+    total = node.result
+    dense: list[Window] = []
+    slices: list[Any] = []
+    for term in terms:
+        source = term.value.node
+        sliced = source is not None and source.op in _SLICE_GRADIENTS and uses[term.value] == 1
+        if sliced and term == term.value.whole() and term.shape == total.shape:
+            slices.append(source)
+        else:
+            dense.append(term.expand(total.shape))
+    if slices:  # A recorded backward pass pads the gradient of each `x[i]` to the size of `x`.
+        numbered = np.arange(total.size).reshape(total.shape)
+        where = np.concatenate([numbered[_key(each)].ravel() for each in slices])
+        index = (
+            builder.constant(torch.from_numpy(where).to(total.device)).whole().expand(where.shape)
         )
-    )
+        zeros = builder.number(0, total.dtype, total.device).whole().expand((total.size,))
+        pieces = builder.concat([each.operands[0] for each in slices], where.shape)
+        summed = builder.call(aten.index_add.default, zeros, 0, index, pieces, shape=(total.size,))
+        dense.append(summed._replace(shape=total.shape, strides=row_major(total.shape)))
+    if total.size <= _LARGEST_STACKED_TERM or len(dense) <= MANY_OPERANDS:
+        stacked = builder.concat(dense, (len(dense), *total.shape))
+        node.op, node.args, node.operands = aten.sum.dim_IntList, (OPERAND, (0,)), (stacked,)
+
+
+def _key(gradient: Node) -> tuple:
+    """The index whose gradient this node pads."""
+    _, shape, dim, *bounds = gradient.args
+    return *[slice(None)] * (dim % len(shape)), slice(*bounds) if bounds[1:] else bounds[0]
+
+
+def _is_plain_sum(node: Node) -> bool:
+    if node.op is not aten.add.Tensor or node.kwargs or node.orders != (None,):
+        return False
+    place = node.result.dtype, node.result.device
+    return place[0] in (torch.float32, torch.float64) and [
+        (w.value.dtype, w.value.device) for w in node.operands
+    ] == [place, place]
 
 
 def order_free_concats(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[Node | None]:
@@ -93,7 +120,7 @@ def order_free_concats(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[
         operand.value.node
         for node in nodes
         if node.op in (aten.sum.default, aten.all.default)
-        or (node.op is aten.sum.dim_IntList and math.prod(node.outputs[0].shape) == 1)  # type: ignore[union-attr]
+        or (node.op is aten.sum.dim_IntList and math.prod(node.result.shape) == 1)
         for operand in node.operands
         if operand == operand.value.whole() and uses[operand.value] == 1
         if operand.value.node is not None and operand.value.node.op is CONCAT

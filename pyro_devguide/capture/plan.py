@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import passes as rewrites
-from . import schedule
+from . import ragged, schedule
 from .operands import Operands, Reader, Results
 from .operators import BATCH_BY_THEMSELVES
 from .tape import CONCAT, Node, Passes, Value, Window
@@ -74,11 +74,13 @@ class Plan:
             members = [w for each in batch for w in each.operands]
             in_order = len(batch) > 1 or node not in self._order_free
             read = self._operands.concatenated(members, in_order)
-            shape = (len(batch),) * (len(batch) > 1) + node.outputs[0].shape  # type: ignore[union-attr]
+            shape = (len(batch),) * (len(batch) > 1) + node.result.shape
             return lambda results: [read(results).reshape(shape)]
         if len(batch) == 1:
             readers, invoke = list(map(self._operands.one, node.operands)), self._invoke
             return lambda results: node.call((read(results) for read in readers), invoke)
+        if ragged.is_ragged(batch):
+            return ragged.instruction(batch, self._operands)
         return self._vmapped(batch)
 
     def _vmapped(self, batch: Sequence[Node]) -> Instruction:
@@ -111,7 +113,7 @@ def _batched_call(
 ) -> Callable[..., list[Tensor]]:
     """``node``'s operator over ``count`` rows. An operand whose dim is None is shared."""
     if node.op in BATCH_BY_THEMSELVES and node.orders == (None,):
-        shape = (count, *node.outputs[0].shape)  # type: ignore[union-attr]
+        shape = (count, *node.result.shape)
 
         def spread(tensor: Tensor, dim: int | None) -> Tensor:
             while dim is not None and tensor.dim() < len(shape):
@@ -138,10 +140,13 @@ def _results_of(batch: Sequence[Node], places: dict[Value, tuple[Value, int]]) -
     """The values that running ``batch`` fills: its node's own, or a home for all its nodes'."""
     if len(batch) == 1:
         return [value for value in batch[0].outputs if value is not None]
-    homes = []
+    homes, is_ragged = [], ragged.is_ragged(batch)
     for column in zip(*(node.outputs for node in batch), strict=True):
         if (first := column[0]) is not None:
-            home = Value((len(batch), *first.shape), first.dtype, first.device)
+            flat = (sum(value.size for value in column),)
+            home = Value(
+                flat if is_ragged else (len(batch), *first.shape), first.dtype, first.device
+            )
             home.differentiable = any(value.differentiable for value in column)
             _lodge(column, home, places)
             homes.append(home)

@@ -198,16 +198,16 @@ class Recorder(noise.Interceptor):
         source = args[0]
         if op in operators.SPARSE_PARTS:
             return lambda part: self.memory.admit(part, Input(source, op)) and None  # type: ignore[return-value]
-        if op._schema.is_mutable and self.memory.is_outside(source):
+        if op._schema.is_mutable and source.numel() and self.memory.is_outside(source):
             raise Uncapturable("it reshapes a tensor from outside the step in place")
         if op._opname.startswith("as_strided") and source.storage_offset():
             raise Uncapturable(f"the operator {op} addresses memory by its absolute position")
 
         def finish(result: Any) -> None:
-            for view in _listed(result):
+            for view in filter(Tensor.numel, _listed(result)):
                 if view.is_conj() or view.is_neg():
                     raise Uncapturable("it uses a lazily conjugated tensor")
-                if view.numel() and storage_address(view) != storage_address(source):
+                if storage_address(view) != storage_address(source):
                     self._create(self._node(op, args, kwargs), view)  # It had to copy.
                 elif view.dtype is source.dtype:
                     self.memory.alias(view, source)

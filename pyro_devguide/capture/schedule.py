@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
+from . import ragged
 from .operators import can_be_batched
 from .tape import CONCAT, Node, Value
 
@@ -77,8 +78,11 @@ def _kinds(nodes: Sequence[Node], differentiated: Container[Node | None]) -> lis
     """Number the nodes so that those that one call can serve get the same number."""
     readers = Counter((id(node.op), w) for node in nodes for w in node.operands if w.shape)
     numbers: dict[Hashable, int] = {}
-    kinds = []
+    kinds, families = [], ragged.families(nodes)
     for node in nodes:
+        if node in families:
+            kinds.append(numbers.setdefault((families[node], node in differentiated), len(numbers)))
+            continue
         results = tuple(v and (v.shape, v.dtype, v.device) for v in node.outputs)
         operands = tuple(
             w

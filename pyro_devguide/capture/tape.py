@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -103,6 +103,11 @@ class Node:
     orders: tuple[Shape | None, ...] = ()  # Permutes each result into the order of its memory.
     drawn: tuple[Tensor, ...] | None = None  # What a random operator returned when recorded.
     several: bool = False  # Whether the operator returns a sequence.
+
+    @property
+    def result(self) -> Value:
+        """The output of an operator that has just one."""
+        return cast(Value, self.outputs[0])
 
     def call(self, operands: Iterator[Any], invoke: Callable = operator.call) -> list[Any]:
         """Run the operator, and return each output in the order of its memory."""

@@ -49,6 +49,11 @@ LINES = [
     lambda a, b, i, s: a.sort()[0] + b.max(0)[0],
     lambda a, b, i, s: a if i % 3 else b.cos(),
     lambda a, b, i, s: (a + s["carry"]).tanh(),
+    lambda a, b, i, s: a + (s["data"][: 1 + i].t() * b[:, None] - a[0]).sin().sum(),
+    lambda a, b, i, s: a * torch.where(s["data"][i:, 0] > 0, b[1], s["data"][i:, 1]).sum(0),
+    lambda a, b, i, s: a + (s["data"][i // 2 :, 2] < b[0] + 1).all() * b,
+    lambda a, b, i, s: a + (s["data"][: 1 + i] @ b).sin().dot((s["data"][: 1 + i] * a).sum(-1)),
+    lambda a, b, i, s: a * s["weight"][i % 3] + s["weight"][-2:, i % 2 :: 2].sum(),
     patched,
     without_gradient,
     through_buffer,
@@ -57,10 +62,10 @@ PICKS = st.tuples(st.sampled_from(LINES), st.integers(0, 9), st.integers(0, 9))
 PASSES = st.one_of(st.just(Passes()), st.builds(Passes, *[st.booleans()] * 4))
 
 
-@settings(max_examples=120)
+@settings(max_examples=100)
 @given(
     st.lists(PICKS, min_size=1, max_size=6),
-    st.sampled_from([2, 5, 20]),
+    st.sampled_from([2, 5, 20, 34]),
     PASSES,
     st.booleans(),
     st.booleans(),

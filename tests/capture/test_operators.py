@@ -76,7 +76,7 @@ CASES = {
     "cholesky": lambda w, x: torch.linalg.cholesky(torch.outer(w, w) + x.diag()),
     "array": lambda w, x: w * torch.from_numpy(np.arange(8.0)[::2]),
     "other dtype's bits": lambda w, x: w * (x.view(torch.int64) > 0),
-    "empty": lambda w, x: torch.cat([w[:0], w * x]),
+    "empty": lambda w, x: torch.cat([(w[:0] * 2).expand(3, 0).sum(0), w * x]),
     "unused infinite slope": lambda w, x: torch.stack(
         [(w[i] - w[i].detach() + i).sqrt() for i in range(1, 4)]
         + [(w[0] - w[0].detach() + 0).sqrt().detach()]

@@ -34,6 +34,10 @@ def test_three_times_the_sites_take_no_more_operators(workload, count):
     assert size(workload, 3 * count) <= 1.1 * size(workload, count)
 
 
+def test_groups_of_sixty_sizes_share_their_operators():
+    assert size(workloads.ragged, 60) < 1.5 * size(workloads.wide, 60)
+
+
 def test_joint_guide_is_batched_too():
     small, large = (size(workloads.wide, count, dg.AutoDiagonalNormal) for count in (20, 60))
     assert large <= 1.1 * small
@@ -54,7 +58,7 @@ def test_only_the_recurrence_itself_grows():
     [
         (workloads.wide, 20),
         (workloads.chain, 20),
-        (workloads.ragged, 30),
+        (workloads.ragged, 45),
         (workloads.mixed, 2),
         (workloads.recurrent, 20),
         (workloads.gru, 10),
