@@ -5,6 +5,8 @@ data:
   columns:
     x: [lncoins, idp, lpi, fmde, physlm, disea, hlthg, hlthf, hlthp]
     visits: mdvis
-fit: {batch_size: 256}
+fit:
+  batch_size: 256
+  max_steps: 5000 # the network keeps improving slowly; raise this and pass --resume to go on
 seed: 0
 output: ../runs/doctor_visits
