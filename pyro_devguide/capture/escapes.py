@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
+# The dispatcher sees these too, except inside a constructor such as ``torch.Tensor([a, b])``.
+_READERS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}
 _PRINTERS = {Tensor.__repr__, Tensor.__format__}
 _CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 _REFUSED = {
@@ -44,8 +46,9 @@ class Escapes(TorchFunctionMode):
         if func in _PRINTERS and args[0].is_floating_point():
             with self._paused():  # Text for a log. An integer may be part of a site's name.
                 return func(*args, **kwargs)
-        if func in _CONSTRUCTORS and len(args) > (place := _CONSTRUCTORS[func]):
-            return self._construct(func, args, kwargs, place)
+        if func in _CONSTRUCTORS:
+            given = (*args[_CONSTRUCTORS[func] :], kwargs.get("data", kwargs.get("obj")))
+            return _with_tensors_copied_in(func(*args, **kwargs), given[0])
         with self._paused():
             self.recorder.attempt(self._note, func, args)
         return func(*args, **kwargs)
@@ -55,22 +58,8 @@ class Escapes(TorchFunctionMode):
             raise Uncapturable(_REFUSED[func])
         if func is Tensor.register_hook:
             self.recorder.hides_gradients = True
-        elif args:
+        else:
             self.recorder.assume_unchanged(args[0])
-
-    def _construct(self, func: Any, args: tuple, kwargs: dict, place: int) -> Tensor:
-        """``torch.tensor([a, b])`` reads ``a`` and ``b`` unseen, so copy them in again."""
-        result = func(*args, **kwargs)
-        pending: list[tuple[tuple, Any]] = (
-            [((), args[place])] if isinstance(args[place], list | tuple) else []
-        )
-        while pending:
-            index, item = pending.pop()
-            if isinstance(item, Tensor):
-                result.detach()[index] = item.detach().reshape(())
-            elif isinstance(item, list | tuple):
-                pending.extend(((*index, i), inner) for i, inner in enumerate(item))
-        return result
 
     def _index(self, tensor: Tensor, index: Any) -> Tensor:
         """torch reads a 0-dim index into Python. For a sampled one, gather instead."""
@@ -101,6 +90,18 @@ class Escapes(TorchFunctionMode):
             yield
         finally:
             self.recorder.paused = False
+
+
+def _with_tensors_copied_in(result: Tensor, data: Any) -> Tensor:
+    """``torch.tensor([a, b])`` reads ``a`` and ``b`` unseen, so copy them in again."""
+    pending: list[tuple[tuple, Any]] = [((), data)] if isinstance(data, list | tuple) else []
+    while pending:
+        index, item = pending.pop()
+        if isinstance(item, Tensor):
+            result.detach()[index] = item.detach().reshape(())
+        elif isinstance(item, list | tuple):
+            pending.extend(((*index, i), inner) for i, inner in enumerate(item))
+    return result
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

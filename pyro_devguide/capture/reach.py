@@ -140,6 +140,7 @@ class Reach:
 
     def _namespace(self, state: Any, keys: Iterable[str], name: str, inherited: frozenset) -> None:
         read = dict.get if isinstance(state, dict) else types.MappingProxyType.get
+        self._when_mentioned("*", (_size, state, None, f"the attributes of {name}", False))
         for key in list(keys):
             if key in inherited:
                 self._slot(read, state, key, f"{name}.{key}", False)
@@ -166,8 +167,8 @@ class Reach:
         code = function.__code__
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._slot(_attribute, cell, "cell_contents", key, users)
-        for defaults in (function.__defaults__, function.__kwdefaults__):
-            self._queue.append((defaults, f"a default of {function.__name__}", users))
+        for key in ("__code__", "__defaults__", "__kwdefaults__")[not users :]:
+            self._slot(getattr, function, key, f"{function.__name__}.{key}", users)
         self._namespace(vars(function), vars(function), function.__name__, frozenset())
         if not users:
             return
@@ -207,6 +208,10 @@ class _Same(list):
         return len(self) == len(other) and (
             all(map(operator.is_, self, other)) or all(map(same, self, other))
         )
+
+
+def _size(holder: Any, _: None) -> int:
+    return len(holder)
 
 
 def _attribute(holder: Any, key: str) -> Any:

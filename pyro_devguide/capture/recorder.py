@@ -21,7 +21,7 @@ from .operators import Kind
 from .tape import OPERAND, Input, Node, Noise, Passes, Tape, Uncapturable, Value, Window
 
 aten = torch.ops.aten
-Finish = Callable[[Any], None]  # Takes the operator's result.
+Finish = Callable[[Any], object]  # Takes the operator's result.
 
 
 class Recorder(noise.Interceptor):
@@ -197,7 +197,7 @@ class Recorder(noise.Interceptor):
     def _on_view(self, op: Any, args: tuple, kwargs: dict) -> Finish:
         source = args[0]
         if op in operators.SPARSE_PARTS:
-            return lambda part: self.memory.admit(part, Input(source, op)) and None  # type: ignore[return-value]
+            return lambda part: self.memory.admit(part, Input(source, op))
         if op._schema.is_mutable and source.numel() and self.memory.is_outside(source):
             raise Uncapturable("it reshapes a tensor from outside the step in place")
         if op._opname.startswith("as_strided") and source.storage_offset():

@@ -159,6 +159,7 @@ def test_restated_categorical_has_the_right_law(w):
     ("function", "cause"),
     [
         (lambda w: w * float(w[0]), "read into Python"),
+        (lambda w: w * torch.Tensor([w[0]]), "read into Python"),
         (lambda w: w * w.tolist()[0], "read into Python"),
         (lambda w: w * w.detach().numpy()[0], "read into Python"),
         (lambda w: w[w > 0.5], "shape"),

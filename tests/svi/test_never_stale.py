@@ -124,6 +124,18 @@ def attribute_by_name():
     return lambda: normal_mean(Y, getattr(config, name)), lambda: vars(config).update({name: 9.0})
 
 
+def attribute_added_later():
+    config = types.SimpleNamespace()
+    return lambda: normal_mean(Y, getattr(config, "late", 1.0)), lambda: vars(config).update(late=9)
+
+
+def reloaded_code():
+    def model():
+        normal_mean(Y)
+
+    return model, lambda: setattr(model, "__code__", (lambda: normal_mean(Y, 9.0)).__code__)
+
+
 def partial_keyword():
     model = functools.partial(normal_mean, Y, weight=1.0)
     return model, lambda: model.keywords.update(weight=9.0)
@@ -196,7 +208,7 @@ def cleared_store():
         *(attribute, slot, module_global, closure, config_entry, attribute_by_name),
         *(partial_keyword, tensor_in_place, tensor_data, array_in_place, table_in_place),
         *(value_read_into_python, eval_mode, forward_hook, frozen_parameter),
-        *(restored_store, cleared_store),
+        *(restored_store, cleared_store, attribute_added_later, reloaded_code),
     ],
 )
 def test_one_change_is_followed(make):
