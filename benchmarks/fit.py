@@ -26,8 +26,8 @@ from examples import eight_schools, nile, penguins
 
 DATA = Path(eight_schools.__file__).parent / "data"
 RATES = (0.01, 0.1)
-PYRO_SECONDS = 12.0
-NUMPYRO_STEPS = (1_000, 10_000, 100_000)
+PYRO_SECONDS = 6.0
+NUMPYRO_STEPS = (3_000, 30_000)
 
 Draws = dict[str, np.ndarray]
 
@@ -94,7 +94,7 @@ def examples() -> list[Example]:
 
 def reference(example: Example) -> Draws:
     kernel = ninfer.NUTS(example.twin, target_accept_prob=0.9, init_strategy=ninfer.init_to_median)
-    sampler = ninfer.MCMC(kernel, num_warmup=1000, num_samples=20_000, progress_bar=False)
+    sampler = ninfer.MCMC(kernel, num_warmup=1000, num_samples=10_000, progress_bar=False)
     sampler.run(jax.random.key(0), **example.data)
     return {name: np.asarray(draws) for name, draws in sampler.get_samples().items()}
 
@@ -126,7 +126,7 @@ def stock_pyro(example: Example, rate: float) -> Iterator[tuple[float, Draws]]:
     )
     while spent < PYRO_SECONDS:
         start = time.perf_counter()
-        while time.perf_counter() < start + 0.5:
+        while time.perf_counter() < start + 1.0:
             svi.step(**data)
         spent += time.perf_counter() - start
         with torch.no_grad(), pyro.plate("draws", 20_000, dim=-2):

@@ -37,7 +37,8 @@ class Run:
         self.svi = BlockSVI(data.model, trainer.training_guide, self.optimiser.optim, trainer.loss)
         weights = sum(trainer.parameters[name].numel() for name in self.optimiser.networks)
         self.schedule = Schedule(
-            tolerance=0.08 if data.noisy else 0.02,
+            # A network never stops creeping, and drags along the latent values that it confounds.
+            tolerance=0.3 if weights else 0.08 if data.noisy else 0.02,
             negligible_gain=0.01 + 0.002 * weights,
             least_halvings=4 if weights else 2,
             may_retreat=self.optimiser.adaptive,
