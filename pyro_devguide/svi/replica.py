@@ -57,6 +57,11 @@ class Replica:
     def __reduce__(self) -> tuple:
         return Replica, (self.sharding, self.may_capture)
 
+    @property
+    def exchange(self) -> Exchange:
+        """There is one from the first step on."""
+        return self._state.exchange  # type: ignore[return-value]
+
     def step(self, svi: SVI, call: Call, needs_finite_loss: bool = False) -> float:
         """The loss over all the rows, or NaN if the step was skipped. Errors reach every rank."""
         state, team = self._state, self.sharding.team
@@ -80,7 +85,7 @@ class Replica:
         if math.isnan(total.loss) or (needs_finite_loss and math.isinf(total.loss)):
             return math.nan
         # Compiled code rounds differently, so the ranks must change over at the same step.
-        state.exchange.update(compile=total.compiled == team.size)  # type: ignore[union-attr]
+        self.exchange.update(compile=total.compiled == team.size)
         return total.loss
 
     def explain(self) -> str:
@@ -114,7 +119,7 @@ class Replica:
         state.used = _trained(mine)
 
     def _add_up(self, mine: Contribution | None, failed: bool = False) -> Tally:
-        exchange: Exchange = self._state.exchange  # type: ignore[assignment]
+        exchange = self.exchange
         if mine is None:
             return exchange.add_up(Tally(math.nan, has_other_parameters=True))
         mine.hand_in(exchange)
