@@ -7,6 +7,7 @@ import argparse
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -158,11 +159,12 @@ def race(
     """The soonest that any run was accurate and its error; failing that, the best that was seen."""
     seen = []
     for run in runs:
-        for seconds, draws in run:
-            seen.append((seconds, error(draws, exact, example.limits)))
-            if seen[-1][1] <= 1:
-                break
-    return min(seen, key=lambda each: (max(each[1], 1), each[0]))
+        with suppress(ValueError):  # A peer's run may diverge.
+            for seconds, draws in run:
+                seen.append((seconds, error(draws, exact, example.limits)))
+                if seen[-1][1] <= 1:
+                    break
+    return min(seen, key=lambda each: (max(each[1], 1), each[0]), default=(0.0, np.inf))
 
 
 def accuracy() -> Iterator[Figure]:
