@@ -55,6 +55,7 @@ class Step:
         self.fingerprint, self.joint = fingerprint(tape), recording.joint
         if tape.branch_varies and any(node.drawn for node in tape.nodes):
             raise Uncapturable(f"it branches on a draw that cannot be repeated ({tape.branch})")
+        self._failed = recording.loss.new_full((), math.nan)
         self._update, self._updated = update, len(update.bundles) if update else 0
         self.inputs = inputs = Inputs(tape, recording.arguments, update.bundles if update else ())
         self._members = [inputs.pools.get(value, [value]) for value in inputs.values]
@@ -94,7 +95,7 @@ class Step:
         try:
             results = self._runner(self.inputs.tensors)
         except RuntimeError:  # An operator met a bad value before validation could. Writes go last.
-            return [torch.tensor(math.nan)]
+            return [self._failed]
         self.inputs.store()
         return results
 
