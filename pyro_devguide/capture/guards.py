@@ -81,6 +81,16 @@ def _place(tensor: Tensor) -> tuple:
     return describe(tensor), tensor.data_ptr() if tensor.layout is torch.strided else None
 
 
+def hook_gauges(leaves: Sequence[Tensor]) -> list[Gauge]:
+    """For the first leaves only: with thousands, asking would cost more than the step."""
+    name = "the hooks on a parameter"
+    return [Gauge(is_hooked, t, is_hooked(t), name, False) for t in leaves[:_LARGE]]
+
+
+def is_hooked(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 class Guards:
     """Checks all slots and gauges in a few C-level loops, since it runs before every step."""
 

@@ -200,7 +200,7 @@ class Recorder(noise.Interceptor):
             return lambda part: self.memory.admit(part, Input(source, op))
         if op._schema.is_mutable and source.numel() and self.memory.is_outside(source):
             raise Uncapturable("it reshapes a tensor from outside the step in place")
-        if op._opname.startswith("as_strided") and source.storage_offset():
+        if op._opname.startswith("as_strided") and args[3:] and source.storage_offset():
             raise Uncapturable(f"the operator {op} addresses memory by its absolute position")
 
         def finish(result: Any) -> None:

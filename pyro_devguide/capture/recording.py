@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
+from .guards import is_hooked
 from .noise import generator_states
 from .recorder import Recorder
 from .tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
@@ -26,6 +27,18 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _hooks_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    held = [(hooks, hooks.copy()) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    for hooks, _ in held:
+        hooks.clear()  # In place, since autograd holds the same dict.
+    try:
+        yield
+    finally:
+        for hooks, entries in held:
+            hooks.update(entries)
+
+
 class Recording:
     """One real run of ``function``, which returns a scalar loss.
 
@@ -35,6 +48,8 @@ class Recording:
 
     ``arguments`` are the tensors that later calls replace; ``varying`` those among them that
     stand for a Python number which changes at every step.
+
+    The leaves' hooks may log, so they are not recorded. If ``hooked``, they are still to be run.
     """
 
     @collector_paused()
@@ -50,7 +65,8 @@ class Recording:
         self._rewind = generator_states()
         self._recorder = recorder = Recorder(passes)
         self.tape: Tape = recorder.tape
-        self.leaves: list[Value] = []
+        self.leaves: dict[Value, Tensor] = {}
+        self.hooked = False
         self.gradients: dict[Value, Tensor] = {}
         for tensor in arguments:
             recorder.attempt(self._admit, tensor, any(tensor is v for v in varying))
@@ -87,15 +103,12 @@ class Recording:
         if not isinstance(self.loss, Tensor) or self.loss.numel() != 1:
             raise Uncapturable("the loss is not a tensor with one element")
         self._recorder.memory.cell(self.loss)
-        self.leaves = [value for value in self.tape.inputs if value.differentiable]
-        tensors = [self.tape.inputs[value].tensor for value in self.leaves]
-        if any(tensor._post_accumulate_grad_hooks for tensor in tensors):
-            raise Uncapturable("a parameter has a hook that runs once its gradient is stored")
-        self.joint |= any(tensor._backward_hooks for tensor in tensors)
-        if self.joint:
-            with self._recorder.running():
-                self._differentiate(tensors)
-        else:
+        self.leaves = {
+            v: source.tensor for v, source in self.tape.inputs.items() if v.differentiable
+        }
+        tensors = list(self.leaves.values())
+        self.hooked = any(map(is_hooked, tensors))
+        with _hooks_set_aside(tensors), self._recorder.running() if self.joint else nullcontext():
             self._differentiate(tensors)
         self._recorder.finish([self.loss, *(self.gradients.values() if self.joint else ())])
 

@@ -11,7 +11,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ..capture import Uncapturable, agreement
-from ..capture.guards import Guards
+from ..capture.guards import Guards, hook_gauges
 from ..capture.noise import borrowed_generators
 from ..capture.passes import fingerprint
 from ..capture.step import Disagreement, Step
@@ -45,8 +45,8 @@ class Captured:
         self.lifted = {i: loss.new_full((), call.floats[i]) for i in sorted(lifted)}
         if lifted:
             seen = self._with_floats_lifted(call, loss)
-        self.sites = seen.sites
-        self.flat = None if optim is None else self._flat(seen, optim, others)
+        self.sites, self.hooked = seen.sites, seen.recording.hooked
+        self.flat = None if optim is None or self.hooked else self._flat(seen, optim, others)
         try:
             self.step = Step(seen.recording, self.flat)
         except Disagreement:
@@ -54,7 +54,8 @@ class Captured:
                 raise
             seen = self._observe(call, joint=True)
             self.step = Step(seen.recording, self.flat)
-        self._guards = Guards(seen.watched(), self.step.inputs.watched)
+        hooks = hook_gauges(list(seen.recording.leaves.values()))
+        self._guards = Guards(seen.watched() + hooks, self.step.inputs.watched)
         self.runs = self.audits = 0
         self.next_audit = pace.next_audit(0, self.step.recorded_operators)
 
@@ -107,7 +108,11 @@ class Captured:
 
     def accumulate(self, results: Sequence[Tensor]) -> None:
         """Add the gradients that a run returned to their tensors' ``.grad``."""
-        for leaf, gradient in self.step.gradients(results):
+        pairs = self.step.gradients(results)
+        if self.hooked:
+            torch.autograd.backward([leaf for leaf, _ in pairs], [g for _, g in pairs])
+            return
+        for leaf, gradient in pairs:
             leaf.grad = gradient if leaf.grad is None else leaf.grad.add_(gradient)
 
     def passes_audit(self, call: Call) -> bool:
@@ -120,7 +125,8 @@ class Captured:
             return False
         except Exception:
             return True  # A bad batch, which the step itself is about to report.
-        return fingerprint(seen.recording.tape) == self.step.fingerprint
+        newly_hooked = seen.recording.hooked and not self.hooked
+        return not newly_hooked and fingerprint(seen.recording.tape) == self.step.fingerprint
 
     def _observe(self, call: Call, joint: bool = False) -> Observation:
         with warnings.catch_warnings(), borrowed_generators():
@@ -145,8 +151,7 @@ class Captured:
     def _flat(
         self, seen: Observation, optim: PyroOptim, others: Iterable[FlatOptim]
     ) -> FlatOptim | None:
-        inputs = seen.recording.tape.inputs
-        reached = {inputs[value].tensor for value in seen.recording.gradients}
+        reached = {seen.recording.leaves[value] for value in seen.recording.gradients}
         stepped = [p for p in self.parameters if p in reached or p.grad is not None]
         for flat in others:
             if flat.optim is optim and set(flat.parameters) == set(stepped) and flat.ready():

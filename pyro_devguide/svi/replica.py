@@ -148,6 +148,9 @@ class Replica:
         if math.isnan(loss := results[0].item()):
             with router.retrying(path):
                 return self._eagerly(svi, call, weight)
+        if path.hooked:
+            path.accumulate(results)
+            return _from_autograd(loss, path.sites, weight)
         return Contribution(
             weight * loss,
             self._used_by(path),

@@ -181,6 +181,8 @@ class Router:
         seen.recording.undo()
         if not seen.recording.finite:
             self.reason = "the loss or a gradient is not finite"
+            if seen.recording.hooked:  # A hook may mend them, and so for every step.
+                self._pause(self.reason)
             return None
 
         self._allowance -= 1

@@ -196,6 +196,13 @@ def test_batched_function_draws_anew_for_each_row():
     assert (orders.sort().values == torch.arange(9)).all() and len(orders.unique(dim=0)) > 1900
 
 
+def test_batched_function_of_a_slice_can_be_captured(w):
+    table = torch.rand(4, 3, dtype=torch.float64)
+    columns = table[:, 1:]
+    function = batched(lambda z: [(z @ columns).sum()], w)
+    assert_replays(lambda: function(w)[0], [w], [table])
+
+
 def test_capturing_leaves_the_generator_alone(w):
     with borrowed_generators():
         expected = torch.rand(3)
