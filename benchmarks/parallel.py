@@ -8,6 +8,7 @@ while rank 0 takes steps on all the rows, rank 1 sleeps.
 
 import argparse
 import statistics
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,24 +37,13 @@ def step_seconds(step) -> float:
     return statistics.median(seconds(step) for _ in range(STEPS))
 
 
-def stepper(x, y, shard):
-    """A function that times a turn of warm, compiled steps, and their SVI."""
-    store = pyro.get_param_store()
-    with store.scope() as state:
-        guide = dg.AutoNormal(regression).initialize(x, y)
-        optim = pyro.optim.Adam({"lr": 0.01})
-        svi = dg.SVI(regression, guide, optim, dg.Trace_ELBO(), compile=True, shard=shard)
-        for _ in range(STEPS):
-            svi.step(x, y)
+class OtherNormal(dg.AutoNormal):
+    """The same guide, with other names in the param store."""
 
-    def turn() -> float:
-        with store.scope(state):
-            taken = step_seconds(lambda: svi.step(x, y))
-        if not svi.compiled:
-            raise RuntimeError(svi.explain())
-        return taken
 
-    return turn, svi
+def trainer(guide, shard):
+    optim = pyro.optim.Adam({"lr": 0.01})
+    return dg.SVI(regression, guide, optim, dg.Trace_ELBO(), compile=True, shard=shard)
 
 
 def measure(rank: int, options: argparse.Namespace, meeting: str, results) -> None:
@@ -69,17 +59,19 @@ def measure(rank: int, options: argparse.Namespace, meeting: str, results) -> No
     y = x @ torch.randn(options.columns) + torch.randn(options.rows)
     x, y = x.to(device), y.to(device)
 
-    together, svi = stepper(x, y, "rows")
-    alone = stepper(x, y, None)[0] if rank == 0 else lambda: 0.0
+    alone = trainer(dg.AutoNormal(regression).initialize(x, y), None)
+    together = trainer(OtherNormal(regression).initialize(x, y), "rows")
     pairs = []
-    for _ in range(TURNS):
-        one = alone()
+    for _ in range(1 + TURNS):  # The first turn compiles.
+        one = step_seconds(lambda: alone.step(x, y)) if rank == 0 else 0.0
         torch.distributed.barrier()
-        pairs.append((one, together()))
-    buffer = torch.zeros_like(svi._replica.exchange.buffer)
+        pairs.append((one, step_seconds(lambda: together.step(x, y))))
+    if rank == 0:
+        print(alone.explain(), together.explain(), sep="\n\n", file=sys.stderr)
+    buffer = torch.zeros_like(together._replica.exchange.buffer)
     all_reduce = step_seconds(lambda: torch.distributed.all_reduce(buffer) or buffer[0].item())
     if rank == 0:
-        results.put((pairs, buffer.nbytes, all_reduce))
+        results.put((pairs[1:], buffer.nbytes, all_reduce))
     torch.distributed.destroy_process_group()
 
 

@@ -21,16 +21,14 @@ class Routine:
         self._program, self._tensors = Program(function, tensors), tensors
         del self._program.first_results
         self._runner: Runner = self._program.replay
-        self._may_compile = True
+        self.may_compile = True
 
     def __call__(self) -> None:
         self._runner(self._tensors)
 
     def compile(self) -> None:
-        """Move up to Inductor, once, if that works and gives the same result."""
-        if not self._may_compile:
-            return
-        self._may_compile = False
+        """Move up to Inductor, if that works and gives the same result."""
+        self.may_compile = False
         compilation = inductor.Compilation(self._program, self._tensors)
         if compilation.obstacle is None:
             with suppress(Exception):

@@ -24,6 +24,7 @@ from pyro_devguide.fitting.progress import progress_bar
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.fitting.run import Run
 from pyro_devguide.fitting.seeding import Streams
+from pyro_devguide.parallel import ALONE, Sharding
 
 MAX_STEPS = 50_000
 
@@ -45,6 +46,7 @@ def fit(
     batch_size: int | None = None,
     plate: str | None = None,
     row_args: Collection[int | str] | None = None,
+    shard: str | None = None,
     callbacks: Callback | Sequence[Callback] = (),
     resume: Saved | None = None,
     seed: int | None = 0,
@@ -66,6 +68,8 @@ def fit(
         plate: the model's plate over those rows, if it has several that could be.
         row_args: the positions or keywords of the arguments that have one entry a row. By default,
             the tensors whose first dimension is longest.
+        shard: under ``torchrun``, the plate whose rows the ranks divide. Every rank makes the same
+            call, with all the data, and gets the same result.
         callbacks: called as ``callback(run)`` after each block of steps; see ``Run``.
         resume: a result, its state or its file, from a call with the same other arguments.
         seed: reproduces the fit and its draws. ``None`` takes one from torch's generator.
@@ -79,27 +83,31 @@ def fit(
         raise ValueError("Give steps, which is exact, or max_steps, which is a cap, but not both.")
     if particles is not None and elbo is not None:
         raise ValueError("particles is for the default ELBO. Set num_particles on yours instead.")
-    state = None
-    if resume is not None:
-        state = checkpoint.unpack(resume.state_dict() if isinstance(resume, FitResult) else resume)
-        seed = state["seed"]
-    seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else int(seed)
+    sharding = Sharding.of(shard, row_args)
+    team = sharding.team if sharding else ALONE
+    state, seed = team.first(lambda: _origin(resume, seed))
+    plate = shard if plate is None and batch_size is not None else plate
     streams = Streams(seed)
 
     with pyro.settings.context(module_local_params=False), torch.enable_grad():
         with streams("data"):
             data = source(model, (args, dict(kwargs or {})), batch_size, plate, row_args, streams)
         streams = Streams(seed, data.survey.devices)
-        with streams("guide"):
+        if sharding is not None:
+            data.sharding = sharding
+            sharding.check_same(data.call)
+        with streams("guide"), team.together():
             trainer = trainer_for(data, guide, elbo, particles)
         try:
+            trainer.agree()
             if not trainer.parameters:
                 raise ValueError("There is nothing to fit: no continuous latent site or parameter.")
             run = Run(trainer, optimizer, streams)
             if state is not None:
                 run.load_state_dict(state)
             limit = next(count for count in (steps, max_steps, MAX_STEPS) if count is not None)
-            with progress_bar(progress, run.step, steps) as show, _stopping_on_ctrl_c(run):
+            shown = progress if team.leads else False
+            with progress_bar(shown, run.step, steps) as show, _stopping_on_ctrl_c(run):
                 if state is None:
                     run.begin()
                 run.train(limit, steps is None, [show, *callbacks])
@@ -111,7 +119,7 @@ def fit(
             trainer.close()
 
     options = {"kwargs": kwargs, "guide": guide, "elbo": elbo, "optimizer": optimizer}
-    options |= {"particles": particles, "batch_size": batch_size, "plate": plate}
+    options |= {"particles": particles, "batch_size": batch_size, "plate": plate, "shard": shard}
     again = functools.partial(fit, model, *args, row_args=row_args, progress=progress, **options)
     if diagnosis.problems:
         warnings.warn(" ".join(diagnosis.problems), FitWarning, stacklevel=2)
@@ -124,7 +132,15 @@ def load_fit(
     """Open a result that ``FitResult.save`` wrote, given the arguments of its ``fit``."""
     state = checkpoint.unpack(path)
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
-    return fit(model, *args, **options)
+    return fit(model, *args, **options | {"shard": None})  # No other rank need be there.
+
+
+def _origin(resume: Saved | None, seed: int | None) -> tuple[dict[str, Any] | None, int]:
+    """The state to go on from, if any, and the seed."""
+    if resume is None:
+        return None, int(torch.randint(2**62, (), device="cpu") if seed is None else seed)
+    state = checkpoint.unpack(resume.state_dict() if isinstance(resume, FitResult) else resume)
+    return state, state["seed"]
 
 
 @contextmanager
@@ -143,6 +159,8 @@ def _stopping_on_ctrl_c(run: Run) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
+        if run.team.size > 1:  # The ranks are now out of step.
+            raise
         run.stop()
     finally:
         if ours:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from pyro_devguide.fitting.seeding import Streams
 from pyro_devguide.fitting.survey import Kind, Program, Survey
+from pyro_devguide.parallel import ALONE, Sharding, Team, rows_taken
 from pyro_devguide.svi import BlockSVI
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -35,6 +36,8 @@ class Data:
 
     fixed_call = True
     """Whether every step passes the model the same arguments."""
+    sharding: Sharding | None = None
+    """Set if other processes take some of each step's rows."""
 
     def __init__(self, model: Program, call: Call, survey: Survey) -> None:
         self.model, self.call, self.survey = model, call, survey
@@ -42,6 +45,10 @@ class Data:
         self.row_plates = frozenset(survey.subsampled())
         self.plates: dict[str, CondIndepStackFrame] = {}
         """The plates whose rows are chosen here."""
+
+    @property
+    def team(self) -> Team:
+        return self.sharding.team if self.sharding else ALONE
 
     @property
     def recordable(self) -> bool:
@@ -189,7 +196,8 @@ class _FixRows(Messenger):
             return
         for frame in msg["cond_indep_stack"]:
             if frame.name in self.masks and msg["mask"] is not False:
-                mask = self.masks[frame.name].view(-1, *[1] * (-frame.dim - 1))
+                mask = self.masks[frame.name][rows_taken(msg, frame.name)]
+                mask = mask.view(-1, *[1] * (-frame.dim - 1))
                 msg["mask"] = mask if msg["mask"] is None else mask & msg["mask"]
 
 

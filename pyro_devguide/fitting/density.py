@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import pyro
@@ -14,13 +15,14 @@ from pyro import poutine
 from pyro.infer.autoguide.initialization import init_to_sample
 from torch import Tensor
 
-from pyro_devguide.fitting.data import Call, Data
+from pyro_devguide.fitting.data import Call, Data, Part
 from pyro_devguide.fitting.estimators import default_elbo
 from pyro_devguide.fitting.survey import Program, init_to_origin
 from pyro_devguide.fitting.sweep import Collect, watched
 from pyro_devguide.fitting.vectorized import INVALID, Vectorized, elements_saved
 from pyro_devguide.guides import AutoContinuous
 from pyro_devguide.placement.choice import Request
+from pyro_devguide.placement.rng import private_rng
 
 _MOST_PARTS = 8
 _MANY_SITES = 2000
@@ -58,17 +60,35 @@ class Density:
             self.unpacker = self._unpacker(init)
         except INVALID:
             self.unpacker = self._unpacker(data.survey.init)
+        self.programs: tuple[Program, Program] = data.model, self.unpacker
         self.first_guess = _start_of(self.unpacker)
         self.many = Vectorized(self._run, independent=False, recordable=data.recordable)
         self._watched = 0
         self.sample = list(itertools.islice(data.parts(), _MOST_PARTS))
+        self._coverage = sum(part.weight for part in self.sample)
         self.complete = data.sweepable and data.part_count <= _MOST_PARTS
         """Whether calling this object covers all the data, rather than a fixed sample of it."""
 
     def __call__(self, points: Tensor) -> Tensor:
         """The density at each row."""
-        terms = [weight * self.on_part(points, part)[0] for weight, part in self.sample]
-        return torch.stack(terms).sum(0) / sum(part.weight for part in self.sample)
+        # A model's own noise, such as dropout's, would leave the ranks' generators out of step.
+        with private_rng(*self.data.survey.devices) if self.data.sharding else nullcontext():
+            terms = [weight * self.on_part(points, part)[0] for weight, part in self.sample]
+        return torch.stack(terms).sum(0) / self._coverage
+
+    def share(self) -> Density:
+        """The same on this rank's rows. Calling it gives a term, which the ranks must add up."""
+        data, sharding = self.data, self.data.sharding
+        if sharding is None:
+            return self
+        share = copy.copy(self)
+        share.programs, share.sample = sharding.wrap(*self.programs), []
+        share.many = Vectorized(share._run, independent=False, recordable=data.recordable)
+        for weight, part in self.sample:
+            with data.bind(part) as call:
+                plan = sharding.plan(*self.programs, call)
+            share.sample.append(Part(weight * plan.share.weight, part))
+        return share
 
     def on_part(self, points: Tensor, part: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Each row's density and watched values; NaN where the model has no density."""
@@ -88,9 +108,7 @@ class Density:
         """One ordinary run of the model."""
         self.unpacker.point = point
         try:
-            return -self.elbo.differentiable_loss(
-                self.data.model, self.unpacker, *call[0], **call[1]
-            )
+            return -self.elbo.differentiable_loss(*self.programs, *call[0], **call[1])
         finally:
             self.unpacker.point = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ _RICHER = (
     "Try a non-centred form for hierarchical priors, tighter priors, or a richer guide (full rank, "
     "or a flow), or check the result against MCMC."
 )
+
+Weighed = tuple[Tensor, Tensor]
 
 
 class FitWarning(UserWarning):
@@ -41,9 +44,11 @@ def diagnose(run: Run) -> Diagnosis:
     )
     try:
         with run.streams("diagnostics"):
-            if count := _affordable_draws(run.trainer):
-                weighed = run.trainer.weigh(count)
+            if count := min(run.team.gather(_affordable_draws(run.trainer))):
+                weighed = _divided(run, run.trainer.weigh, count)
     except KeyboardInterrupt:
+        if run.team.size > 1:  # The ranks are now out of step.
+            raise
         reason = "that was interrupted."
     except INVALID as error:
         reason = f"the model fails on some of the guide's draws: {error}"
@@ -93,6 +98,19 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor) -> Diagnosis:
     return Diagnosis(elbo, k, tuple(problems))
 
 
+def _divided(run: Run, weigh: Callable[[int], Weighed | None], count: int) -> Weighed | None:
+    """Have each rank weigh some of the draws, against all the data, and pool them."""
+    team = run.team
+    if team.size == 1:
+        return weigh(count)
+    with team.together(), run.streams(weigh.__name__, team.rank):
+        mine = weigh(math.ceil(count / team.size))
+    if mine is None:
+        return None
+    log_weights, values = zip(*team.gather(mine), strict=True)
+    return torch.cat(log_weights), torch.cat(values)
+
+
 def _training_problems(run: Run) -> list[str]:
     if run.schedule.converged:
         return []
@@ -122,7 +140,8 @@ def _largest_correction(run: Run, weights: Tensor, values: Tensor) -> float:
     mean, sd = values.mean(0), values.std(0)
     samples = [(weights, values)]
     with run.streams("tails"):
-        wide = run.trainer.weigh_widely(len(values) // 2) if len(values) >= _ENOUGH_DRAWS else None
+        enough = len(values) >= _ENOUGH_DRAWS
+        wide = _divided(run, run.trainer.weigh_widely, len(values) // 2) if enough else None
     if wide is not None:
         usable = wide[0].isfinite() & wide[1].isfinite().all(1)
         samples.append((psis.smooth(wide[0][usable])[0], wide[1][usable]))

@@ -35,6 +35,9 @@ class Run:
         self.optimiser = Optimiser(trainer.parameters, trainer.rates(), optimizer)
         self.monitor = Monitor(trainer, self.optimiser.networks, streams)
         self.svi = BlockSVI(data.model, trainer.training_guide, self.optimiser.optim, trainer.loss)
+        self.team = data.team
+        if data.sharding is not None:
+            self.svi.divide(data.sharding, trainer.parameters, data.call)
         weights = sum(trainer.parameters[name].numel() for name in self.optimiser.networks)
         self.schedule = Schedule(
             # A network never stops creeping, and drags along the latent values that it confounds.
@@ -78,7 +81,9 @@ class Run:
     ) -> None:
         """Take steps until there have been ``limit``."""
         schedule, data = self.schedule, self.trainer.data
-        while self.step < limit and not (self.stopped or (until_converged and schedule.converged)):
+        while not self._stopping() and self.step < limit:
+            if until_converged and schedule.converged:
+                break
             next_snapshot = self._round_start + (len(self.monitor.snapshots) + 1) * schedule.stride
             count = min(next_snapshot - self.step, limit - self.step, _LONGEST_BLOCK)
             with self.streams("steps", self.step, torch_only=data.recordable):
@@ -88,8 +93,9 @@ class Run:
                 self.monitor.snapshot()
                 if len(self.monitor.snapshots) >= BLOCKS:
                     self._end_round()
-            for callback in callbacks:
-                callback(self)
+            with self.team.together():
+                for callback in callbacks:
+                    callback(self)
 
     def finish(self) -> None:
         """Move to the best estimate so far. Training cannot go on from there, so save first."""
@@ -125,12 +131,19 @@ class Run:
         self._past_losses = [state["losses"][: self._round_start]]
         self._round_losses = [state["losses"][self._round_start :]]
 
+    def _stopping(self) -> bool:
+        """If one rank was asked to stop, all do."""
+        asked = bool(self.team.largest(int(self.stopped)))
+        if asked:
+            self.stop()
+        return asked
+
     def _end_round(self) -> None:
         """The one place where training looks at its own numbers."""
         monitor, schedule = self.monitor, self.schedule
         losses = torch.cat([block.cpu().double() for block in self._round_losses])
         evidence = monitor.review(losses, self._good_losses)
-        speeds = monitor.speeds(schedule.stride)
+        evidence, speeds = self.team.gather((evidence, monitor.speeds(schedule.stride)))[0]
         verdict = schedule.judge(evidence)
         if verdict == "failing" and schedule.setbacks >= _MOST_FAILURES:
             self.fail()

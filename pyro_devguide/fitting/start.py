@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -23,9 +24,6 @@ _ELBO = attrgetter("elbo")
 _MOST_MODES = 4
 _TIE = 0.5  # nats. Among modes this close, as under label switching, the first guess's wins.
 
-LogDensity = Callable[[Tensor], Tensor]
-"""Maps points of shape (rows, size) to their log joint densities, differentiably."""
-
 
 class Candidate(NamedTuple):
     elbo: float
@@ -42,8 +40,9 @@ class Mode(NamedTuple):
 class Search:
     """Moves a Gaussian to the best start found. ``width`` points are cheap to evaluate at once."""
 
-    def __init__(self, log_density: LogDensity, gaussian: Gaussian, width: int) -> None:
+    def __init__(self, log_density: Density, gaussian: Gaussian, width: int) -> None:
         self.log_density, self.gaussian, self.width = log_density, gaussian, width
+        self._total = log_density.data.team.total  # Over the ranks, so that they decide alike.
         self.noise = gaussian.noise(min(max(8, width), 64), paired=True)
 
     def run(self, guesses: Tensor) -> list[Candidate]:
@@ -92,7 +91,7 @@ class Search:
                 found = _gradients(loss, free)
                 values.append(loss.detach().to(row))
                 gradients.append(flatten(found))
-            return torch.stack(values), torch.stack(gradients)
+            return self._total(torch.stack(values)), self._total(torch.stack(gradients))
 
         point = flatten(free)[None]
         for _ in range(2):
@@ -108,7 +107,7 @@ class Search:
             potential = -self.log_density(chunk.requires_grad_())
             values.append(potential.detach())
             gradients += _gradients(potential.sum(), [chunk])
-        return torch.cat(values).to(points), torch.cat(gradients)
+        return self._total(torch.cat(values).to(points)), self._total(torch.cat(gradients))
 
     def _polish(self, point: Tensor) -> Mode:
         """Alternate whitening and descent, until the point stays put or the ELBO turns down."""
@@ -139,7 +138,7 @@ class Search:
         self.gaussian.move_to(anchor)
         points, log_q = self.gaussian.draw(self.noise)
         log_p = torch.cat([self.log_density(chunk) for chunk in points.split(self.width)])
-        elbo = float((log_p.to(log_q) - log_q).mean())
+        elbo = float((self._total(log_p.to(log_q)) - log_q).mean())
         return Candidate(elbo if math.isfinite(elbo) else -math.inf, anchor)
 
 
@@ -148,15 +147,15 @@ def refine_mean(density: Density, gaussian: Gaussian) -> None:
 
     In whitened coordinates the Hessian is near the identity, so the step is the gradient.
     """
-    noise = gaussian.noise(32, paired=True)
+    noise, team = gaussian.noise(32, paired=True), density.data.team
 
     def gradient() -> Tensor:
         gaussian.absorb()
         total = torch.zeros_like(gaussian.shift)
-        for weight, part in density.data.parts():
+        for weight, part in itertools.islice(density.data.parts(), team.rank, None, team.size):
             log_p = density.on_part(gaussian.draw(noise)[0], part)[0]
             total += weight * _gradients(log_p.mean(), [gaussian.shift])[0]
-        return total
+        return team.total(total)
 
     step = gradient()
     for _ in range(3):

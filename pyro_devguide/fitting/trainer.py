@@ -104,6 +104,12 @@ class Trainer(ABC):
                 for tensor in self.parameters.values():
                     tensor.grad = None
 
+    def agree(self) -> None:
+        """Start every rank from rank 0's values. A network is built before ``fit`` sets a seed."""
+        store = dict(pyro.get_param_store().named_parameters())
+        own = [store[name] for name in self.data.survey.parameters if name in store]
+        self.data.team.copy_first([*self.parameters.values(), *own, *self._buffers().values()])
+
     def close(self) -> None:  # noqa: B027
         """Take what was only needed for training out of the param store."""
 

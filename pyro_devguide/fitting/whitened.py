@@ -57,12 +57,15 @@ class WhitenedTrainer(Trainer):
         gaussian.shift, gaussian.stretch = self.parameters[_SHIFT], self.parameters[_STRETCH]
         self.training_guide = density.unpacker
         density.unpacker.posterior = _posterior(gaussian)
+        first = self.guesses[0]
+        gaussian.move_to(gaussian.approximate(first, torch.full_like(first, 0.1)))
+        self.share = density.share()
 
-        batched = density.prepare(self.guesses[0]) and not data.noisy
+        batched = self.share.prepare(first) and not data.noisy
         affordable = min(STEP_ELEMENTS // self.elements // 2 * 2, _MOST_PARTICLES) if batched else 0
         if elbo is None:
             self.loss = _loss(
-                density, gaussian, particles or max(affordable, 2), [*self.parameters]
+                self.share, gaussian, particles or max(affordable, 2), [*self.parameters]
             )
         else:
             self.loss = choosing_rows(data, elbo)
@@ -71,8 +74,7 @@ class WhitenedTrainer(Trainer):
         return super().rates() | {_SHIFT: 0.1, _STRETCH: 0.03}
 
     def begin(self) -> None:
-        gaussian, density, guesses = self.gaussian, self.density, self.guesses
-        gaussian.move_to(gaussian.approximate(guesses[0], torch.full_like(guesses[0], 0.1)))
+        gaussian, density, guesses = self.gaussian, self.share, self.guesses
         if not self.data.sweepable or (self.data.local_sites() and not density.complete):
             return  # A sample of the rows says nothing of the other rows' latent values.
         cost = self.elements * len(density.sample)
@@ -112,7 +114,7 @@ class WhitenedTrainer(Trainer):
         return self._weigh(count, [1 + k / math.sqrt(self.gaussian.noise_size) for k in (0, 1, 4)])
 
     def weighs_in_batches(self) -> bool:
-        return self.density.many.recordable
+        return self.share.many.recordable
 
     @torch.no_grad()
     def publish(self) -> Sampler:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -121,24 +119,6 @@ class Team:
             if other is not None:
                 other.add_note(f"Raised on rank {rank}.")
                 raise other
-
-    @contextmanager
-    def interruptible(self, stop: Callable[[], None]) -> Iterator[None]:
-        """Ctrl-C calls ``stop``. It also ends the block, unless that would strand other ranks."""
-        defers = (
-            self.size > 1
-            and threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if defers:
-            signal.signal(signal.SIGINT, lambda *_: stop())
-        try:
-            yield
-        except KeyboardInterrupt:
-            stop()
-        finally:
-            if defers:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _talk(self, collective: Callable[..., Any], *args: Any) -> None:
         try:

@@ -48,13 +48,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     config = load_config(options.config, options.overrides)
+    from pyro_devguide.parallel import RankLostError, Team
     from pyro_devguide.runner import commands, sweep
 
     if config.sweep:
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise RunError("a sweep starts its own processes. Run it with --jobs, not torchrun.")
         trials = sweep.expand(options.config, options.overrides)
         sweep.run_sweep(config.folder, trials, options.jobs, options.overwrite)
-    else:
-        commands.run(config, options.resume, options.overwrite)
+        return
+    try:
+        commands.run(config, options.resume, options.overwrite, Team.join(options.rank_timeout))
+    except RankLostError as error:
+        raise RunError(f"{error} Any checkpoint is intact. Continue with --resume.") from error
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -82,7 +88,7 @@ def _init(options: argparse.Namespace) -> None:
     print(f"Wrote a config, a model and a table. Next: pyro-devguide run {config}")
 
 
-def _jobs(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
     return int(text)
@@ -113,7 +119,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     earlier.add_argument("--resume", action="store_true", help="continue from the checkpoint")
     earlier.add_argument("--overwrite", action="store_true", help="replace earlier results")
     parsers["run"].add_argument(
-        "--jobs", type=_jobs, default=1, metavar="N", help="how many runs of a sweep go at once"
+        "--jobs", type=_count, default=1, metavar="N", help="how many runs of a sweep go at once"
+    )
+    parsers["run"].add_argument(
+        "--rank-timeout",
+        type=_count,
+        metavar="SECONDS",
+        help="under torchrun, how long to wait for a silent rank (default: 300)",
     )
     parsers["init"].add_argument("folder", nargs="?", type=Path, default=Path(), metavar="FOLDER")
 

@@ -1,12 +1,15 @@
 """What ``run`` and ``check`` do with one config."""
 
+from contextlib import ExitStack
+
 import pandas as pd
 import pyro
 import torch
 
+from pyro_devguide.parallel import ALONE, Team
 from pyro_devguide.runner import folder
 from pyro_devguide.runner.experiment import load_experiment
-from pyro_devguide.runner.messages import note
+from pyro_devguide.runner.messages import RunError, note
 from pyro_devguide.runner.report import shown
 from pyro_devguide.runner.results import write_results
 from pyro_devguide.runner.schema import Config
@@ -15,16 +18,23 @@ from pyro_devguide.runner.training import starting_point, train
 MAX_PRINTED_ROWS = 60
 
 
-def run(config: Config, resume: bool = False, overwrite: bool = False) -> None:
-    """Load, train and write."""
-    with pyro.get_param_store().scope():
-        experiment = load_experiment(config)
-        with folder.locked(config.folder):
-            checkpoint = starting_point(experiment, resume, overwrite)
-            if resume:
-                print(f"resuming from step {checkpoint['step'] if checkpoint else 0}", flush=True)
-            result, seconds = train(experiment, checkpoint)
-            summary = write_results(experiment, result, seconds)
+def run(config: Config, resume: bool = False, overwrite: bool = False, team: Team = ALONE) -> None:
+    """Load, train and write. Of several ranks, only the first touches the folder."""
+    if team.size > 1 and config.data.plate is None:
+        raise RunError(f"data.plate must name the plate whose rows the {team.size} ranks divide.")
+    checkpoint = None
+    with pyro.get_param_store().scope(), ExitStack() as held:
+        with team.together():
+            experiment = load_experiment(config)
+            if team.leads:
+                held.enter_context(folder.locked(config.folder))
+                checkpoint = starting_point(experiment, resume, overwrite)
+        if resume and team.leads:
+            print(f"resuming from step {checkpoint['step'] if checkpoint else 0}", flush=True)
+        result, seconds = train(experiment, checkpoint, team)
+        if not team.leads:
+            return
+        summary = write_results(experiment, result, seconds)
     print_table(summary.reset_index())
     state = "converged" if result.converged else "not converged"
     print(

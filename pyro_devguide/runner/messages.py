@@ -1,6 +1,7 @@
 """What the runner tells its user on standard error."""
 
 import difflib
+import os
 import sys
 from collections.abc import Iterable
 
@@ -11,7 +12,8 @@ class RunError(Exception):
 
 def note(message: str) -> None:
     """Say something that must not pass in silence, but does not stop the run."""
-    print(f"note: {message}", file=sys.stderr, flush=True)
+    if os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK") == "0":  # Say it once.
+        print(f"note: {message}", file=sys.stderr, flush=True)
 
 
 def quoted(value: object, limit: int = 60) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import pyro
 
 from pyro_devguide.fitting import FitResult, FitWarning, fit
+from pyro_devguide.parallel import Team
 from pyro_devguide.runner import folder, record
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import RunError, note
@@ -43,11 +44,13 @@ def starting_point(experiment: Experiment, resume: bool, overwrite: bool) -> dic
     return checkpoint
 
 
-def train(experiment: Experiment, checkpoint: dict[str, Any] | None) -> tuple[FitResult, float]:
+def train(
+    experiment: Experiment, checkpoint: dict[str, Any] | None, team: Team
+) -> tuple[FitResult, float]:
     """Fit to the end. Returns the result, and the seconds that all the run's sittings took."""
     config = experiment.config
     steps, max_steps = config.fit.steps, config.fit.max_steps
-    saver = _Saver(experiment, checkpoint)
+    saver = _Saver(experiment, checkpoint, team)
     with on_stop_signal(saver.stop_at_next_block), warnings.catch_warnings(), blamed_on("the fit"):
         warnings.simplefilter("ignore", FitWarning)  # They are reported with the results.
         pyro.clear_param_store()
@@ -61,6 +64,8 @@ def train(experiment: Experiment, checkpoint: dict[str, Any] | None) -> tuple[Fi
             max_steps=None if steps else max_steps,
             particles=config.fit.particles,
             seed=config.seed,
+            shard=config.data.plate if team.size > 1 else None,
+            row_args=experiment.row_arguments or None,
             callbacks=[saver],
             resume=checkpoint and checkpoint["fit"],
             **_minibatches(experiment),
@@ -76,14 +81,16 @@ def _minibatches(experiment: Experiment) -> dict[str, Any]:
     size, plate = experiment.config.fit.batch_size, experiment.config.data.plate
     if size is None or plate is None or size >= experiment.survey.plates[plate]:
         return {}
-    return {"batch_size": size, "plate": plate, "row_args": experiment.row_arguments}
+    return {"batch_size": size, "plate": plate}
 
 
 class _Saver:
     """``fit``'s callback. Between blocks of steps, the state is complete and can be stored."""
 
-    def __init__(self, experiment: Experiment, checkpoint: dict[str, Any] | None) -> None:
-        self.experiment = experiment
+    def __init__(
+        self, experiment: Experiment, checkpoint: dict[str, Any] | None, team: Team
+    ) -> None:
+        self.experiment, self.team = experiment, team
         self.folder: Path = experiment.config.folder
         self.started = time.monotonic() - (checkpoint["seconds"] if checkpoint else 0.0)
         self.saved_step = 0
@@ -95,10 +102,12 @@ class _Saver:
         return time.monotonic() - self.started
 
     def __call__(self, run: Any) -> None:
-        asked = self.signal is not None
-        if asked or self._due(run.step):
-            self.save(run.step, run.state_dict())
+        asked = self.team.largest(self.signal or 0)  # A signal to any rank stops them all.
+        with self.team.together():
+            if asked or (self.team.leads and self._due(run.step)):
+                self.save(run.step, run.state_dict())
         if asked:
+            self.signal = asked
             self.stop_if_asked()
 
     def _due(self, step: int) -> bool:
@@ -109,6 +118,11 @@ class _Saver:
         return time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
 
     def save(self, step: int, state: dict[str, Any]) -> None:
+        if self.team.leads:
+            self._write(step, state)
+        self.saved_step, self.saved_at = step, time.monotonic()
+
+    def _write(self, step: int, state: dict[str, Any]) -> None:
         identity = record.identity(self.experiment)
         checkpoint = {"identity": identity, "step": step, "seconds": self.seconds, "fit": state}
         if self.saved_at is None:
@@ -117,7 +131,6 @@ class _Saver:
             folder.write(self.folder / folder.RESOLVED, record.resolved_text(self.experiment))
         else:
             folder.save_checkpoint(self.folder, checkpoint)
-        self.saved_step, self.saved_at = step, time.monotonic()
 
     def stop_at_next_block(self, number: int) -> None:
         if self.signal == number == signal.SIGINT:

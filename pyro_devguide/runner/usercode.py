@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from pyro_devguide.parallel import RankLostError
 from pyro_devguide.runner.messages import RunError, quoted, suggestion
 
 _LIBRARIES = (
@@ -32,7 +33,7 @@ def blamed_on(activity: str) -> Iterator[None]:
     """Turn an exception into a short message that shows the user's own line."""
     try:
         yield
-    except RunError:
+    except (RunError, RankLostError):
         raise
     except Exception as error:
         raise RunError(f"{activity} failed: {_describe(error)}") from error

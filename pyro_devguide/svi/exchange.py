@@ -86,8 +86,9 @@ class Exchange:
             self._optim(self.parameters)
             zero_grads(self.parameters)
             return
-        if compile:
+        if compile and self._routine.may_compile:
             self._routine.compile()
+            self._flat.census.compile()
         self._routine()
         self._flat.stepped()
 

@@ -22,6 +22,8 @@ from ..parallel import Sharding
 from ..parallel.draws import OWN, SHARED
 from ..parallel.share import Call
 from ..parallel.trial import parameters_in
+from ..placement.choice import Request
+from ..placement.wrappers import choose
 from .exchange import Exchange, Tally
 from .router import Spent
 
@@ -132,6 +134,7 @@ class Replica:
 
         def objective() -> Any:
             model, guide = sharding.wrap(svi.model, svi.guide)
+            choose(model, guide, *call, Request())  # Its trial runs once, and not on the record.
             return svi._objective()._replace(model=model, guide=guide)
 
         path = router.route(objective, *call, _PYRO_STACK)

@@ -1,6 +1,8 @@
 """Functions without ``test_`` in their names run on each of two ranks."""
 
 import math
+import os
+from unittest import mock
 
 import pyro
 import pyro.distributions as dist
@@ -204,6 +206,19 @@ def test_steps_on_each_device(ranks, device):
     assert_same(found[:2], expected[:2], rtol=1e-6, atol=1e-9)
 
 
+def compiled_point_estimate():
+    with mock.patch.dict(os.environ):
+        del os.environ["CXX"]
+        return point_estimate("clipped", shard="rows", compile=True)[:2]
+
+
+@pytest.mark.slow
+def test_compiled_steps_are_those_of_one_process(ranks):
+    first, second = ranks(compiled_point_estimate)
+    assert_same(first, second)
+    assert_same(first, point_estimate("clipped", kind=pyro.infer.SVI)[:2], rtol=1e-6, atol=1e-9)
+
+
 def count_traffic():
     svi = dg.SVI(local, dg.AutoNormal(local), Adam({}), dg.Trace_ELBO(), compile=True, shard="rows")
     svi.step(X, Y)
@@ -216,7 +231,7 @@ def count_traffic():
 def test_a_step_is_captured_around_one_all_reduce(ranks):
     for collectives, explanation in ranks(count_traffic):
         assert collectives == ["c10d::allreduce_"] * 5
-        assert "captured" in explanation
+        assert "Captures: 1." in explanation
         assert f"{8 * (2 * (ROWS + 2) + 4)} bytes" in explanation
         assert "a graph of its own" in explanation
 
