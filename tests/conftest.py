@@ -3,6 +3,7 @@
 import pyro
 import pytest
 import torch
+import torch._inductor.config  # It reads CXX once, which must come before any test replaces it.
 from hypothesis import HealthCheck, settings
 
 from tests.support import simdevice
