@@ -1,5 +1,7 @@
 """Between torch's layouts, the dense tensors that operators take, and canonical rows."""
 
+import functools
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -54,8 +56,22 @@ class Side(NamedTuple):
         return SparseRows.from_entries(rows.long(), columns.long(), values, (height, width))
 
 
+@functools.cache
+def spend_sparse_warnings() -> None:
+    """Set off, unseen, what torch says of a process's first sparse tensor, which may be ours.
+
+    CSR is in beta, and torch 2.11 asks for ``check_invariants`` even where it is given.
+    """
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        offsets = torch.arange(2, device="cpu")
+        torch.sparse_csr_tensor(offsets, offsets[:1], one, device="cpu", check_invariants=False)
+
+
 def as_gradient_of(matrix: Tensor, x: SparseRows) -> Tensor:
     """``x`` as a CSR tensor if ``matrix`` is one, or else COO: autograd cannot accumulate CSC."""
+    spend_sparse_warnings()
     values = x.values.to(matrix.dtype)
     if matrix.layout == torch.sparse_csr:
         index = matrix.col_indices().dtype if x.nnz < 2**31 else torch.int64

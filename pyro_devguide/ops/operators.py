@@ -157,7 +157,7 @@ def _register(
         qualified, f"({_OPERANDS}{options}) -> Tensor", tags=torch.Tag.cudagraph_unsafe
     )
     torch.library.impl(qualified, "default", run)
-    torch.library.register_fake(qualified, empty)
+    torch.library.impl(qualified, "meta", empty)  # register_fake would scan every loaded module.
     torch.library.register_vmap(qualified, partial(_vmap, name))
     save = partial(_save, with_output=name == "cdist")
     torch.library.register_autograd(qualified, differentiate, setup_context=save)

@@ -8,13 +8,13 @@ that many rows of both sides use, such as frequent words, are set apart for a de
 
 import functools
 import math
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from pyro_devguide.ops.blocks import block_size, spans, weighted_spans
+from pyro_devguide.ops.layouts import spend_sparse_warnings
 from pyro_devguide.ops.rows import Rows, SparseRows
 
 Tiles = Iterator[tuple[slice, slice, Tensor]]
@@ -159,10 +159,9 @@ def _to_native(x: SparseRows) -> Tensor:
 def _has_native_join() -> bool:
     """Whether torch has MKL to multiply two CSR matrices into a dense one."""
     one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The first CSR tensor of a process warns that it is beta.
-        try:
-            torch.addmm(one, one.to_sparse_csr(), one.to_sparse_csr(), beta=0, out=one)
-        except RuntimeError:
-            return False
+    spend_sparse_warnings()
+    try:
+        torch.addmm(one, one.to_sparse_csr(), one.to_sparse_csr(), beta=0, out=one)
+    except RuntimeError:
+        return False
     return torch.backends.mkl.is_available()
