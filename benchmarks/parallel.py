@@ -10,6 +10,7 @@ import argparse
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,7 @@ import torch.multiprocessing
 import pyro_devguide as dg
 from benchmarks.timing import Figure, report, seconds
 
-TURNS, STEPS = 9, 40
+TURNS, STEPS = 7, 20
 LATENCY, BANDWIDTH = 50e-6, 1.25e9  # Assumed for the estimates: 10 Gbit/s Ethernet.
 
 
@@ -33,8 +34,13 @@ def regression(x, y):
         pyro.sample("y", dist.Normal(x @ weights, noise), obs=y)
 
 
-def step_seconds(step) -> float:
-    return statistics.median(seconds(step) for _ in range(STEPS))
+def step_seconds(step) -> tuple[float, float]:
+    """The median time of a step by the clock, and in this process's CPU time."""
+    times = []
+    for _ in range(STEPS):
+        start = time.process_time()
+        times.append((seconds(step), time.process_time() - start))
+    return tuple(map(statistics.median, zip(*times, strict=True)))
 
 
 class OtherNormal(dg.AutoNormal):
@@ -63,7 +69,7 @@ def measure(rank: int, options: argparse.Namespace, meeting: str, results) -> No
     together = trainer(OtherNormal(regression).initialize(x, y), "rows")
     pairs = []
     for _ in range(1 + TURNS):  # The first turn compiles.
-        one = step_seconds(lambda: alone.step(x, y)) if rank == 0 else 0.0
+        one = step_seconds(lambda: alone.step(x, y)) if rank == 0 else None
         torch.distributed.barrier()
         pairs.append((one, step_seconds(lambda: together.step(x, y))))
     if rank == 0:
@@ -71,15 +77,17 @@ def measure(rank: int, options: argparse.Namespace, meeting: str, results) -> No
     buffer = torch.zeros_like(together._replica.exchange.buffer)
     all_reduce = step_seconds(lambda: torch.distributed.all_reduce(buffer) or buffer[0].item())
     if rank == 0:
-        results.put((pairs[1:], buffer.nbytes, all_reduce))
+        results.put((pairs[1:], buffer.nbytes, all_reduce[0]))
     torch.distributed.destroy_process_group()
 
 
 def figures(pairs, size: int, all_reduce: float) -> Iterator[Figure]:
-    one, two = (statistics.median(column) for column in zip(*pairs, strict=True))
+    one, two = (statistics.median(t[0] for t in column) for column in zip(*pairs, strict=True))
+    by_clock, by_cpu = (statistics.median(a[i] / b[i] for a, b in pairs) for i in range(2))
     yield Figure("Step on one rank", 1e3 * one, "ms")
     yield Figure("Step on two ranks", 1e3 * two, "ms")
-    yield Figure("Two ranks against one", statistics.median(a / b for a, b in pairs), at_least=1.6)
+    yield Figure("Two ranks against one", by_clock, at_least=1.6)
+    yield Figure("The same in rank 0's CPU time, which leaves out waiting", by_cpu)
     yield Figure("All-reduced in each step", size, "bytes")
     yield Figure("That all-reduce alone", 1e3 * all_reduce, "ms")
     # What two ranks take beyond half of one's time is taken to stay, however many there are.

@@ -32,17 +32,15 @@ class Draws:
         self._active: int | None = None
 
     def reseed(self) -> None:
-        """Agree on a seed, which comes from rank 0's generator."""
-        self._seed = self._team.largest(
-            int(torch.randint(2**31, (), device="cpu")) * self._team.leads
-        )
+        """Take a seed from torch's generator, which must be in one state on all ranks."""
+        self._seed = _random_seed()
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """A step's streams depend on nothing that earlier steps drew."""
         if self._seed is None:
-            self.reseed()
-        self._seed += self._team.size + 1  # type: ignore[operator]
+            self._seed = self._team.first(_random_seed)
+        self._seed += self._team.size + 1
         with private_rng(*self.devices):
             self.rewind(SHARED)
             try:
@@ -82,3 +80,7 @@ class Draws:
             seed_rng(self.devices, self._seed + stream * (1 + self._team.rank))  # type: ignore[operator]
         self._active = stream
         streams.current.set(self._streams[stream])
+
+
+def _random_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))

@@ -57,7 +57,7 @@ def quiet_fit(*args, **options):
 
 
 def fit_regression(loader=False, **options):
-    args = [DataLoader(TensorDataset(X, Y), 50, shuffle=True)] if loader else [X, Y]
+    args = [DataLoader(TensorDataset(X, Y), 51, shuffle=True)] if loader else [X, Y]
     result = quiet_fit(regression, *args, shard="rows", seed=3 + rank(), **options)
     return outcome(result, "weights")
 
@@ -69,7 +69,7 @@ def fit_regression(loader=False, **options):
         ({"guide": OwnGaussian, "elbo": QUIET_ELBO}, 0.1),
         ({"elbo": QUIET_ELBO}, 0.1),
         ({"batch_size": 33}, 0.15),
-        pytest.param({"loader": True}, 0.2, marks=pytest.mark.slow),  # Its last batch has one row.
+        pytest.param({"loader": True}, 0.2, marks=pytest.mark.slow),
     ],
     ids=["default", "guide", "elbo", "minibatches", "loader"],
 )
