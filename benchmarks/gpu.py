@@ -7,18 +7,13 @@ from pathlib import Path
 
 import torch
 
-COMMANDS = {
-    "Tests": ["pytest", "-q", "-m", "cuda", "--require-cuda", "--slow"],
-    **{
-        title: [f"benchmarks.{module}", "--device", "cuda"]
-        for title, module in (
-            ("Steps", "speed"),
-            ("ELBO", "elbo"),
-            ("fit", "fit"),
-            ("cdist", "cdist"),
-        )
-    },
-}
+
+def commands():
+    yield "Tests", ["pytest", "-q", "-m", "cuda", "--require-cuda", "--slow"]
+    yield "Steps", ["benchmarks.speed", "--device", "cuda"]
+    yield "`cdist`", ["benchmarks.cdist", "--device", "cuda"]
+    if torch.cuda.device_count() > 1:
+        yield "Two ranks", ["benchmarks.parallel", "--device", "cuda"]
 
 
 def main():
@@ -32,7 +27,7 @@ def main():
         )
     page = [f"# On a GPU\n\n{torch.cuda.get_device_name()}, torch {torch.__version__}."]
     failed = []
-    for title, command in COMMANDS.items():
+    for title, command in commands():
         done = subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, text=True)
         print(done.stdout, flush=True)
         lines = done.stdout.strip().splitlines()
