@@ -156,7 +156,7 @@ class Subsampled(Data):
             else:
                 start = self.cursor.clone()
                 self.cursor.add_(size)
-            indices = order[(start + torch.arange(size, device=order.device)) % rows]
+            indices = _cyclic(order, start + torch.arange(size, device=order.device))
             tensors += indices, torch.ones(size, dtype=torch.bool, device=order.device)
         return tuple(tensors)
 
@@ -174,12 +174,16 @@ class Subsampled(Data):
         rows, size = sizes
         for start in range(0, rows, size):
             places = torch.arange(start, start + size, device=order.device)
-            indices, fresh = order[places % rows], places < rows
+            indices, fresh = _cyclic(order, places), places < rows
             yield Part(size / rows, (indices, fresh))
         if rows % size:
             # The last window wrapped round, with its repeats masked. What lies outside the plate
             # has now been counted more than once, and a window with no rows takes the excess back.
             yield Part(1 - -(-rows // size) * size / rows, (indices, torch.zeros_like(fresh)))
+
+
+def _cyclic(order: Tensor, places: Tensor) -> Tensor:
+    return order[places % places.new_full((), len(order))]
 
 
 class _FixRows(Messenger):
