@@ -22,6 +22,7 @@ ops = torch.ops.pyro_devguide
 
 
 @pytest.mark.parametrize("layout", ["dense", "uncoalesced"])
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Of opcheck's own copies, in torch 2.14.
 def test_opcheck(layout):
     x = Side.of(torch.randn(3, 9, dtype=torch.float64, requires_grad=True))
     operands = *x, *Side.of(in_layout(random_rows(4, 9), layout)), (3, 4, 9)
