@@ -1,5 +1,7 @@
 """Options, markers and the ``device`` fixture that every contract test shares."""
 
+import signal
+
 import pyro
 import pytest
 import torch
@@ -12,6 +14,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_CUDA = torch.cuda.is_available()
 # The simulated device takes the process's one accelerator slot, before any backward pass.
