@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from .tape import Uncapturable
+from pyro_devguide.capture.tape import Uncapturable
 
 __all__ = ["Uncapturable", "batched"]
 
@@ -25,7 +25,7 @@ def batched(
     would not be the same function. Recorded under ``no_grad``, it has no gradients.
     """
     try:
-        from .function import record
+        from pyro_devguide.capture.function import record
     except Exception as error:
         raise Uncapturable(f"this version of torch cannot be recorded: {error}") from error
     return record(function, examples)

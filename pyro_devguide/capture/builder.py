@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tape import CONCAT, OPERAND, Node, Passes, Shape, Tape, Value, Window
+from pyro_devguide.capture.tape import CONCAT, OPERAND, Node, Passes, Shape, Tape, Value, Window
 
 aten = torch.ops.aten
 

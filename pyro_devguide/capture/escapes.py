@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .tape import Uncapturable
+from pyro_devguide.capture.tape import Uncapturable
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from pyro_devguide.capture.recorder import Recorder
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
 # The dispatcher sees these too, except inside a constructor such as ``torch.Tensor([a, b])``.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from . import noise
-from .memory import span
-from .plan import Plan
-from .recorder import Recorder
-from .recording import collector_paused
-from .tape import ALL_PASSES, Input, Uncapturable, Value
+from pyro_devguide.capture import noise
+from pyro_devguide.capture.memory import span
+from pyro_devguide.capture.plan import Plan
+from pyro_devguide.capture.recorder import Recorder
+from pyro_devguide.capture.recording import collector_paused
+from pyro_devguide.capture.tape import ALL_PASSES, Input, Uncapturable, Value
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .census import Census
+from pyro_devguide.capture.census import Census
 
 _TENSOR = "the memory, shape or requires_grad of a tensor"
 _LARGE = 64  # Entries. A larger dict is checked by its version tag, at a constant cost.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import streams
-from .tape import Shape, Tape, Value
+from pyro_devguide.capture import streams
+from pyro_devguide.capture.tape import Shape, Tape, Value
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import windows
-from .schedule import SMALLEST_BATCH
-from .tape import Value, Window
+from pyro_devguide.capture import windows
+from pyro_devguide.capture.schedule import SMALLEST_BATCH
+from pyro_devguide.capture.tape import Value, Window
 
 Results = dict[Any, Any]  # Tensors by value, and windows that were cut already.
 Reader = Callable[[Results], Any]

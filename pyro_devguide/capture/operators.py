@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import noise
-from .tape import CONCAT, Uncapturable
+from pyro_devguide.capture import noise
+from pyro_devguide.capture.tape import CONCAT, Uncapturable
 
 aten = torch.ops.aten
 

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tape import CONCAT, Node, Shape
+from pyro_devguide.capture.tape import CONCAT, Node, Shape
 
 if TYPE_CHECKING:
-    from .operands import Operands, Results
+    from pyro_devguide.capture.operands import Operands, Results
 
 aten = torch.ops.aten
 _SUMS = {aten.sum.default, aten.sum.dim_IntList, aten.mv.default, aten.dot.default}

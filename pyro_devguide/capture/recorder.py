@@ -13,12 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import noise, operators, origins, restating, streams
-from .builder import Builder, Layout
-from .escapes import Escapes
-from .memory import Memory, memory_order, storage_address
-from .operators import Kind
-from .tape import OPERAND, Input, Node, Noise, Passes, Tape, Uncapturable, Value, Window
+from pyro_devguide.capture import noise, operators, origins, restating, streams
+from pyro_devguide.capture.builder import Builder, Layout
+from pyro_devguide.capture.escapes import Escapes
+from pyro_devguide.capture.memory import Memory, memory_order, storage_address
+from pyro_devguide.capture.operators import Kind
+from pyro_devguide.capture.tape import (
+    OPERAND,
+    Input,
+    Node,
+    Noise,
+    Passes,
+    Tape,
+    Uncapturable,
+    Value,
+    Window,
+)
 
 aten = torch.ops.aten
 Finish = Callable[[Any], object]  # Takes the operator's result.

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import operators
-from .builder import Builder, Layout
-from .memory import Memory, span
-from .tape import OPERAND, Node, Value, Window
+from pyro_devguide.capture import operators
+from pyro_devguide.capture.builder import Builder, Layout
+from pyro_devguide.capture.memory import Memory, span
+from pyro_devguide.capture.tape import OPERAND, Node, Value, Window
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from pyro_devguide.capture.recorder import Recorder
 
 aten = torch.ops.aten
 MANY_OPERANDS = 8

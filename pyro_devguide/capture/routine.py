@@ -8,8 +8,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from . import agreement, inductor
-from .program import Program, Runner
+from pyro_devguide.capture import agreement, inductor
+from pyro_devguide.capture.program import Program, Runner
 
 
 class Routine:

@@ -12,9 +12,9 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
-from . import ragged
-from .operators import can_be_batched
-from .tape import CONCAT, Node, Value
+from pyro_devguide.capture import ragged
+from pyro_devguide.capture.operators import can_be_batched
+from pyro_devguide.capture.tape import CONCAT, Node, Value
 
 SMALLEST_BATCH = 4
 _PILE = 16  # This many like nodes run at once, even if some could wait for more.

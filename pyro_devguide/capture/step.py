@@ -9,16 +9,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from . import agreement, cudagraph, inductor
-from .builder import Builder
-from .inputs import Bundle, Inputs
-from .memory import memory_order
-from .noise import borrowed_generators
-from .passes import fingerprint
-from .plan import Plan
-from .program import Program, Runner
-from .recording import Recording, collector_paused
-from .tape import Uncapturable, Value, Window
+from pyro_devguide.capture import agreement, cudagraph, inductor
+from pyro_devguide.capture.builder import Builder
+from pyro_devguide.capture.inputs import Bundle, Inputs
+from pyro_devguide.capture.memory import memory_order
+from pyro_devguide.capture.noise import borrowed_generators
+from pyro_devguide.capture.passes import fingerprint
+from pyro_devguide.capture.plan import Plan
+from pyro_devguide.capture.program import Program, Runner
+from pyro_devguide.capture.recording import Recording, collector_paused
+from pyro_devguide.capture.tape import Uncapturable, Value, Window
 
 aten = torch.ops.aten
 

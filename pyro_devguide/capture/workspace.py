@@ -13,7 +13,7 @@ import math
 import textwrap
 from collections.abc import Callable
 
-from .program import Runner
+from pyro_devguide.capture.program import Runner
 
 _LARGEST_KEPT = 1 << 18  # Elements. Larger buffers are worth freeing between uses.
 

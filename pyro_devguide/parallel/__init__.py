@@ -9,9 +9,9 @@ run on them alone. ``draws`` keeps the noise that ranks share apart from their o
 ties these together for the step in ``svi.replica``.
 """
 
-from .sharding import Sharding
-from .share import rows_taken
-from .team import ALONE, RankLostError, Team
-from .trial import UnshardableError
+from pyro_devguide.parallel.sharding import Sharding
+from pyro_devguide.parallel.share import rows_taken
+from pyro_devguide.parallel.team import ALONE, RankLostError, Team
+from pyro_devguide.parallel.trial import UnshardableError
 
 __all__ = ["ALONE", "RankLostError", "Sharding", "Team", "UnshardableError", "rows_taken"]

@@ -13,9 +13,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..capture import streams
-from ..placement.rng import private_rng, seed_rng
-from .team import Team
+from pyro_devguide.capture import streams
+from pyro_devguide.parallel.team import Team
+from pyro_devguide.placement.rng import private_rng, seed_rng
 
 SHARED, OWN = 0, 1
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..placement.place import map_tensors
-from .draws import Draws
-from .share import Call, Key, Program
-from .team import Team
-from .trial import Plan, Trial
+from pyro_devguide.parallel.draws import Draws
+from pyro_devguide.parallel.share import Call, Key, Program
+from pyro_devguide.parallel.team import Team
+from pyro_devguide.parallel.trial import Plan, Trial
+from pyro_devguide.placement.place import map_tensors
 
 _MOST_PLANS = 256
 

@@ -11,10 +11,10 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..guides.whole import whole_plates
-from ..placement.place import map_tensors
-from .draws import OWN, SHARED, Draws
-from .team import Team
+from pyro_devguide.guides.whole import whole_plates
+from pyro_devguide.parallel.draws import OWN, SHARED, Draws
+from pyro_devguide.parallel.team import Team
+from pyro_devguide.placement.place import map_tensors
 
 Program = Callable[..., Any]
 Call = tuple[Sequence[Any], Mapping[str, Any]]

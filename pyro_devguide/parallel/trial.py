@@ -21,12 +21,12 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..elbo.wrappers import unwrapped
-from ..placement import placed_pair
-from ..placement.rng import private_rng
-from .draws import Draws
-from .share import Call, Key, Program, Share
-from .team import Team
+from pyro_devguide.elbo.wrappers import unwrapped
+from pyro_devguide.parallel.draws import Draws
+from pyro_devguide.parallel.share import Call, Key, Program, Share
+from pyro_devguide.parallel.team import Team
+from pyro_devguide.placement import placed_pair
+from pyro_devguide.placement.rng import private_rng
 
 Sites = dict[tuple[str, str], Any]  # By role and name.
 _ROLES = ("model", "guide")

@@ -1,9 +1,14 @@
 """One training step, eager or captured."""
 
-from .jit import JitTrace_ELBO, JitTraceEnum_ELBO, JitTraceGraph_ELBO, JitTraceMeanField_ELBO
-from .router import CaptureWarning
-from .training import SVI
-from .training import BlockSVI as BlockSVI
+from pyro_devguide.svi.jit import (
+    JitTrace_ELBO,
+    JitTraceEnum_ELBO,
+    JitTraceGraph_ELBO,
+    JitTraceMeanField_ELBO,
+)
+from pyro_devguide.svi.router import CaptureWarning
+from pyro_devguide.svi.training import SVI
+from pyro_devguide.svi.training import BlockSVI as BlockSVI
 
 __all__ = [
     "SVI",

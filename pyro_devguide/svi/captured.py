@@ -10,17 +10,17 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from ..capture import Uncapturable, agreement
-from ..capture.guards import Guards, hook_gauges
-from ..capture.noise import borrowed_generators
-from ..capture.passes import fingerprint
-from ..capture.step import Disagreement, Step
-from . import pace
-from .arguments import Call
-from .flat_optim import FlatOptim, flattened
-from .objective import Objective
-from .observing import Observation
-from .router import parameters_of
+from pyro_devguide.capture import Uncapturable, agreement
+from pyro_devguide.capture.guards import Guards, hook_gauges
+from pyro_devguide.capture.noise import borrowed_generators
+from pyro_devguide.capture.passes import fingerprint
+from pyro_devguide.capture.step import Disagreement, Step
+from pyro_devguide.svi import pace
+from pyro_devguide.svi.arguments import Call
+from pyro_devguide.svi.flat_optim import FlatOptim, flattened
+from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.observing import Observation
+from pyro_devguide.svi.router import parameters_of
 
 
 class Captured:

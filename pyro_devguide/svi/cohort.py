@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..capture.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
-from ..capture.memory import span
-from .rules import Rule, clipped
+from pyro_devguide.capture.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
+from pyro_devguide.capture.memory import span
+from pyro_devguide.svi.rules import Rule, clipped
 
 
 class Settings(NamedTuple):

@@ -14,12 +14,12 @@ from pyro.infer.util import zero_grads
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from ..parallel import Team
+from pyro_devguide.parallel import Team
 
 if TYPE_CHECKING:
-    from ..capture.routine import Routine
-    from .captured import Captured
-    from .flat_optim import FlatOptim
+    from pyro_devguide.capture.routine import Routine
+    from pyro_devguide.svi.captured import Captured
+    from pyro_devguide.svi.flat_optim import FlatOptim
 
 _log = logging.getLogger("pyro_devguide")
 
@@ -112,7 +112,7 @@ class Exchange:
             return
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
-            from .flat_optim import flattened
+            from pyro_devguide.svi.flat_optim import flattened
 
             if (flat := flattened(self._optim, self.parameters)) is not None:
                 self._routine, self._flat = self._routine_for(flat), flat
@@ -120,7 +120,7 @@ class Exchange:
             _log.debug("the update runs eagerly", exc_info=error)
 
     def _routine_for(self, flat: FlatOptim) -> Routine:
-        from ..capture.routine import Routine
+        from pyro_devguide.capture.routine import Routine
 
         def place(members: Sequence[Tensor]) -> slice | Tensor:
             spans = [(self._starts[p], self._starts[p] + p.numel()) for p in members]

@@ -16,10 +16,10 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from ..capture.census import Census
-from ..capture.inputs import Bundle
-from .cohort import Cohort, Settings
-from .rules import RULES
+from pyro_devguide.capture.census import Census
+from pyro_devguide.capture.inputs import Bundle
+from pyro_devguide.svi.cohort import Cohort, Settings
+from pyro_devguide.svi.rules import RULES
 
 
 class _Loan:

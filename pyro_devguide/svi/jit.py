@@ -12,13 +12,13 @@ from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from ..elbo import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
-from . import pace
-from .objective import Objective
-from .router import Router, Spent
+from pyro_devguide.elbo import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
+from pyro_devguide.svi import pace
+from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.router import Router, Spent
 
 if TYPE_CHECKING:
-    from .captured import Captured
+    from pyro_devguide.svi.captured import Captured
 
 
 class _KnownGradients(torch.autograd.Function):

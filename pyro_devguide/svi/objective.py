@@ -10,9 +10,9 @@ import pyro.infer
 from pyro import poutine
 from torch import Tensor
 
-from ..capture import Uncapturable
-from ..elbo import SurrogateELBO, TraceEnum_ELBO
-from ..placement.wrappers import SelfPlaced
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
+from pyro_devguide.placement.wrappers import SelfPlaced
 
 
 class Objective(NamedTuple):

@@ -10,13 +10,13 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..capture import Uncapturable
-from ..capture.guards import Gauge, Slot
-from ..capture.reach import Reach, is_scratch
-from ..capture.recording import Recording
-from .arguments import Call
-from .objective import Objective
-from .router import ParamLog, Router
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.guards import Gauge, Slot
+from pyro_devguide.capture.reach import Reach, is_scratch
+from pyro_devguide.capture.recording import Recording
+from pyro_devguide.svi.arguments import Call
+from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.router import ParamLog, Router
 
 _OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Router)
 

@@ -18,18 +18,18 @@ from pyro.infer.util import torch_item, zero_grads
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
-from ..parallel import Sharding
-from ..parallel.draws import OWN, SHARED
-from ..parallel.share import Call
-from ..parallel.trial import parameters_in
-from ..placement.choice import Request
-from ..placement.wrappers import choose
-from .exchange import Exchange, Tally
-from .router import Spent
+from pyro_devguide.parallel import Sharding
+from pyro_devguide.parallel.draws import OWN, SHARED
+from pyro_devguide.parallel.share import Call
+from pyro_devguide.parallel.trial import parameters_in
+from pyro_devguide.placement.choice import Request
+from pyro_devguide.placement.wrappers import choose
+from pyro_devguide.svi.exchange import Exchange, Tally
+from pyro_devguide.svi.router import Spent
 
 if TYPE_CHECKING:
-    from .captured import Captured
-    from .training import SVI
+    from pyro_devguide.svi.captured import Captured
+    from pyro_devguide.svi.training import SVI
 
 
 class Contribution(NamedTuple):

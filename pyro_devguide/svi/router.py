@@ -14,14 +14,14 @@ from pyro.optim import PyroOptim
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from ..capture import Uncapturable, origins
-from ..capture.guards import torch_settings
-from .arguments import Call
-from .objective import Objective
-from .pace import AT_ONCE, CAPTURED_THROUGHOUT, Pace
+from pyro_devguide.capture import Uncapturable, origins
+from pyro_devguide.capture.guards import torch_settings
+from pyro_devguide.svi.arguments import Call
+from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.pace import AT_ONCE, CAPTURED_THROUGHOUT, Pace
 
 if TYPE_CHECKING:
-    from .captured import Captured
+    from pyro_devguide.svi.captured import Captured
 
 CAPTURES = 8  # Before a pause. It also bounds the graphs that are kept.
 _PAID_FOR = 200  # Steps after which a graph has earned its successor.
@@ -163,8 +163,8 @@ class Router:
             return None
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
-            from .captured import Captured
-            from .observing import Observation
+            from pyro_devguide.svi.captured import Captured
+            from pyro_devguide.svi.observing import Observation
 
             objective = make_objective()
         except Exception as error:

@@ -14,16 +14,16 @@ from pyro.optim import PyroOptim
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
-from ..parallel import Sharding, UnshardableError
-from ..parallel.share import Call
-from . import pace
-from .jit import Jit
-from .objective import Objective, differentiable
-from .replica import Replica
-from .router import Router, Spent, parameters_of
+from pyro_devguide.parallel import Sharding, UnshardableError
+from pyro_devguide.parallel.share import Call
+from pyro_devguide.svi import pace
+from pyro_devguide.svi.jit import Jit
+from pyro_devguide.svi.objective import Objective, differentiable
+from pyro_devguide.svi.replica import Replica
+from pyro_devguide.svi.router import Router, Spent, parameters_of
 
 if TYPE_CHECKING:
-    from .captured import Captured
+    from pyro_devguide.svi.captured import Captured
 
 _BAD_STEP = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
 
@@ -85,7 +85,8 @@ class SVI(pyro.infer.SVI):
         if path is None:
             return super().step(*args, **kwargs)
         if isinstance(path, Spent):
-            return self._finish(path)
+            loss = self._finish(path)
+            return super().step(*args, **kwargs) if math.isnan(loss) else loss
         if not math.isnan(loss := self._run(path)):
             return loss
         with self._router.retrying(path):
@@ -114,8 +115,16 @@ class SVI(pyro.infer.SVI):
     def _finish(self, run: Spent) -> float:
         if getattr(run.loss, "requires_grad", False):
             run.loss.backward(retain_graph=True)
-        self._update(parameters_of(run.sites))
-        return torch_item(run.loss)
+        return self._update_if_sound(torch_item(run.loss), parameters_of(run.sites))
+
+    def _update_if_sound(self, loss: float, parameters: list[Tensor]) -> float:
+        """Returns the loss, or NaN if the gradients were dropped."""
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if math.isnan(loss) or not all(each.to_dense().isfinite().all() for each in gradients):
+            zero_grads(parameters)
+            return math.nan
+        self._update(parameters)
+        return loss
 
     def _update(self, parameters: list[Tensor]) -> None:
         self.optim(parameters)
@@ -180,11 +189,6 @@ class BlockSVI(SVI):
 
     def _eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
         with poutine.trace(param_only=True) as used:
-            loss = torch.as_tensor(self.loss_and_grads(self.model, self.guide, *args, **kwargs))
-        parameters = parameters_of(used.trace.nodes)
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        if not all(each.isfinite().all() for each in (loss, *gradients)):
-            zero_grads(parameters)
-            return math.nan
-        self._update(parameters)
-        return loss.item()
+            loss = torch_item(self.loss_and_grads(self.model, self.guide, *args, **kwargs))
+        finite = loss if math.isfinite(loss) else math.nan
+        return self._update_if_sound(finite, parameters_of(used.trace.nodes))

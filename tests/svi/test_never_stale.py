@@ -328,6 +328,17 @@ def test_operator_that_raises_before_validation_gives_the_eager_error():
         svi.step(torch.tensor(-1.0))
 
 
+def test_a_failed_capture_applies_no_bad_gradient():
+    def model():
+        z = pyro.sample("z", dist.Normal(random.random(), 1.0))
+        pyro.factor("kink", z.sqrt())
+
+    svi = dg.SVI(model, point_guide, adam(), dg.Trace_ELBO(), compile=True)
+    with pytest.warns(dg.CaptureWarning), pytest.raises(FloatingPointError, match="kink"):
+        svi.step()
+    assert pyro.param("point") == 0
+
+
 def test_float_that_a_tensor_cannot_stand_in_for():
     def model(weight):
         normal_mean(Y, weight if isinstance(weight, float) else 1.0)
