@@ -132,7 +132,8 @@ def load_fit(
     """Open a result that ``FitResult.save`` wrote, given the arguments of its ``fit``."""
     state = checkpoint.unpack(path)
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
-    return fit(model, *args, **options | {"shard": None})  # No other rank need be there.
+    options.pop("shard", None)  # No other rank need be there.
+    return fit(model, *args, **options)
 
 
 def _origin(resume: Saved | None, seed: int | None) -> tuple[dict[str, Any] | None, int]:

@@ -94,6 +94,8 @@ class Sharding:
 def _run(subject: tuple[Sharding, str], program: Program, /, *args: Any, **kwargs: Any) -> Any:
     (sharding, role), call = subject, (args, kwargs)
     plan = sharding._plans[_form(call)]
+    if plan.mask is not None:
+        return plan.share.run_masked(program, call, sharding.draws, plan.mask)
     cut = plan.share.cut(call, sharding.row_args if role in plan.cut else ())
     return plan.share.run(program, cut, sharding.draws)
 

@@ -55,6 +55,11 @@ class Share:
         with whole_plates([self.plate]), draws.using(OWN), _Narrow(self, draws):
             return program(*call[0], **call[1])
 
+    def run_masked(self, program: Program, call: Call, draws: Draws, mask: Tensor) -> Any:
+        """Run on all the rows and score only these. It suits any program, but saves no time."""
+        with draws.using(OWN), _Mask(self, draws, mask):
+            return program(*call[0], **call[1])
+
     def _rows_of(self, tensor: Tensor) -> Tensor:
         if not tensor.dim() or len(tensor) != self.batch:
             return tensor
@@ -67,6 +72,26 @@ def rows_taken(site: Mapping[str, Any], plate: str) -> slice:
     """For a handler with something for each row of a batch: those that a site has on this rank."""
     share = site.get("share")
     return share.rows if share is not None and share.plate == plate else slice(None)
+
+
+class _Mask(Messenger):
+    """Scores only a share's rows, as a minibatch, and gives each site its stream of noise."""
+
+    def __init__(self, share: Share, draws: Draws, mask: Tensor) -> None:
+        super().__init__()
+        self.share, self.draws, self.mask = share, draws, mask
+
+    def _pyro_sample(self, msg: Any) -> None:
+        frame = next((f for f in msg["cond_indep_stack"] if f.name == self.share.plate), None)
+        if frame is None or site_is_subsample(msg):
+            self.draws.switch(SHARED)
+        elif msg["mask"] is not False:
+            mask = self.mask.view(-1, *[1] * (-frame.dim - 1))
+            msg["mask"] = mask if msg["mask"] is None else mask & msg["mask"]
+            msg["scale"] = msg["scale"] * self.share.batch / self.share.count
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        self.draws.switch(OWN)
 
 
 class _Narrow(Messenger):

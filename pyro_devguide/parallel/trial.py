@@ -2,11 +2,13 @@
 
 A program may be given its rows of the arguments, or all of them and only its indices from the
 plate. Neither suits every program, and one that centres a column within itself suits neither. So
-each is tried against a run on all the rows, with the same latent values.
+each is tried against a run on all the rows, with the same latent values. The last resort is to
+run on all the rows, and score only the share.
 """
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ _ROLES = ("model", "guide")
 
 
 class UnshardableError(ValueError):
-    """A model or guide cannot be run on a share of a plate's rows."""
+    """The plate to shard is missing, or has no rows that could be divided."""
 
 
 class Plan(NamedTuple):
@@ -42,6 +44,7 @@ class Plan(NamedTuple):
     share: Share
     cut: frozenset[str]
     draws_locally: bool
+    mask: Tensor | None = None  # Marks the share's rows, if the programs must see all of them.
 
 
 class Trial:
@@ -60,6 +63,19 @@ class Trial:
 
     def plan(self, team: Team, keys: Collection[Key] | None, draws: Draws) -> Plan:
         """The cheapest way that gives the right densities."""
+        # A slope that starts at zero would hide whatever is wrong with its column.
+        trained = [p.data for p in self.parameters.values() if p.requires_grad]
+        originals, generator = [p.clone() for p in trained], torch.Generator().manual_seed(0)
+        try:
+            for p in trained:
+                noise = torch.randn(p.shape, generator=generator, device="cpu")
+                p.add_(0.03 * (noise + noise.sign()).to(p))
+            return self._plan(team, keys, draws)
+        finally:
+            for p, original in zip(trained, originals, strict=True):
+                p.copy_(original)
+
+    def _plan(self, team: Team, keys: Collection[Key] | None, draws: Draws) -> Plan:
         frame = self._frame()
         share = Share.of(self.plate, frame.full_size or frame.size, frame.size, team)
         draws_locally = any(
@@ -77,20 +93,26 @@ class Trial:
                 wrong = set(self._differences(whole, part, share))
                 if wrong and noisy is None:  # Dropout, say, can be compared only in shape.
                     noisy = set(self._differences(whole, self._run(self.programs, None, 1)[0]))
-                if wrong := sorted(wrong - (noisy or set())):
-                    raise ValueError("the {}'s site {!r} has another density".format(*wrong[0]))
+                if wrong := wrong - (noisy or set()):
+                    raise ValueError("the {}'s site {!r} has another density".format(*min(wrong)))
                 if not noisy:
                     self._check_gradients(whole, part, share)
                 return Plan(share, cut, draws_locally)
             except (ValueError, RuntimeError, IndexError, TypeError, KeyError) as error:
                 faults.append(error)
-        raise UnshardableError(
-            f"Plate {self.plate!r} cannot be sharded: on some of its rows alone, "
+        warnings.warn(
+            f"Every rank runs on all of plate {self.plate!r}, which is right but no faster than "
+            "one process. On some of its rows alone, "
             f"{str(faults[0]).strip().partition(chr(10))[0]}. A row's terms must not depend on "
             "other rows, so centre and scale columns beforehand. Pass data with one entry a row "
             "as arguments, and index any other such tensor, parameters included, by the plate: "
-            f"`with pyro.plate({self.plate!r}, n) as rows: loc[rows]`."
-        ) from faults[0]
+            f"`with pyro.plate({self.plate!r}, n) as rows: loc[rows]`.",
+            stacklevel=1,
+        )
+        local = (s["log_prob"] for s in self._scored(whole).values() if self._frame_of(s))
+        mask = next(local, torch.zeros(())).new_zeros(share.batch, dtype=torch.bool)
+        mask[share.rows] = True
+        return Plan(share, frozenset(), draws_locally, mask)
 
     def _frame(self) -> CondIndepStackFrame:
         frames = {f.name: f for site in self.sites.values() for f in site["cond_indep_stack"]}

@@ -83,7 +83,7 @@ class Exchange:
         if self._flat is None or self._routine is None:
             for parameter, view in self._views.items():
                 parameter.grad = view.to(parameter, copy=True)
-            self._optim(self.parameters)
+            self._optim(list(self.parameters))
             zero_grads(self.parameters)
             return
         if compile and self._routine.may_compile:

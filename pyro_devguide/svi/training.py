@@ -66,7 +66,7 @@ class SVI(pyro.infer.SVI):
         self._loss_is_differentiable = not (loss_and_grads or isinstance(loss, pyro.infer.ELBO))
         self._router = Router(self._pace(compile))
         sharding = Sharding.of(shard)
-        self._replica = sharding and Replica(sharding, may_capture=bool(compile))
+        self._replica = Replica(sharding, may_capture=bool(compile)) if sharding else None
 
     @property
     def compiled(self) -> bool:

@@ -167,8 +167,8 @@ def failures():
 
     with pytest.raises(OSError, match="no room"):
         dg.fit(regression, X, Y, shard="rows", callbacks=on_second_rank)
-    with pytest.raises(ValueError, match="cannot be sharded"):
-        dg.fit(lambda x, y: regression(x, y - y.mean()), X, Y, shard="rows")
+    with pytest.raises(ValueError, match="no plate 'row'"):
+        dg.fit(regression, X, Y, shard="row")
     with pytest.raises(ValueError, match="different data"):
         dg.fit(regression, X, Y + rank(), shard="rows")
     return True

@@ -299,6 +299,23 @@ def centring(x, y):
     regression(x - x.mean(), y)
 
 
+def descend(**options):
+    guide = dg.AutoDelta(centring, pyro.infer.autoguide.init_to_feasible)
+    svi = dg.SVI(centring, guide, SGD({"lr": 0.01}), dg.Trace_ELBO(), **options)
+    return [svi.step(X, Y) for _ in range(3)], parameters()
+
+
+def descend_with_warning():
+    with pytest.warns(UserWarning, match="no faster.*site 'y' has another density"):
+        return descend(shard="rows", compile=True)
+
+
+def test_rows_that_depend_on_each_other_are_still_right(ranks):
+    first, second = ranks(descend_with_warning)
+    assert_same(first, second)
+    assert_same(first, descend(compile=False), rtol=1e-6, atol=1e-9)
+
+
 def looping(x, y):
     slope = pyro.sample("slope", dist.Normal(0.0, 2.0))
     for i in pyro.plate("rows", len(y)):
@@ -316,7 +333,6 @@ def refusal(model, plate="rows", divided=False):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (centring, {}, "site 'y' has another density"),
         (looping, {}, "needs a size and a `with` statement"),
         (regression, {"plate": "row"}, "no plate 'row' to shard; its plates are ['rows']"),
         (regression, {"divided": True}, "were given different data"),
