@@ -77,7 +77,7 @@ def interposer() -> Iterator[Callable[[Hook, Hook], None]]:
     def start(on_function: Hook, on_operator: Hook) -> None:
         if "torch._dynamo" in sys.modules:  # Or a compiled submodule would compile the hooks too.
             exits.enter_context(torch.compiler.set_stance("force_eager"))  # type: ignore[arg-type]
-        ours = _FunctionMode(on_function), _OperatorMode(on_operator)
+        ours: list[Any] = [_FunctionMode(on_function), _OperatorMode(on_operator)]
         for stack, mode in zip(_STACKS, ours, strict=True):
             # A device context keeps itself at the bottom, whenever it was entered.
             lifted = [
