@@ -5,6 +5,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pyro_devguide import __version__
 from pyro_devguide.runner import folder, safe_yaml
 from pyro_devguide.runner.experiment import Experiment
@@ -18,7 +20,8 @@ MODEL_CODE = "the model's file"
 def resolved_text(experiment: Experiment) -> str:
     """A config that repeats the run, with a record of what it ran on."""
     versions = {"python": platform.python_version(), "pyro-devguide": __version__}
-    versions |= {name: version(name) for name in ("torch", "pyro-ppl", "numpy", "pandas")}
+    versions["torch"] = str(torch.__version__)  # PyPI's metadata leaves out the build, as +cu130.
+    versions |= {name: version(name) for name in ("pyro-ppl", "numpy", "pandas")}
     record = {
         "format": folder.FORMAT,
         "versions": versions,
