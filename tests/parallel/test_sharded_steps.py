@@ -222,7 +222,7 @@ def test_compiled_steps_are_those_of_one_process(ranks):
 def count_traffic():
     svi = dg.SVI(local, dg.AutoNormal(local), Adam({}), dg.Trace_ELBO(), compile=True, shard="rows")
     svi.step(X, Y)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(acc_events=True) as profile:  # Or torch 2.11 warns.
         for _ in range(5):
             svi.step(X, Y)
     return [e.name for e in profile.events() if e.name.startswith("c10d::")], svi.explain()
