@@ -38,6 +38,10 @@ class Call:
         for item in (*args, *kwargs.values()):
             self._add(item)
 
+    def floats_unlike(self, others: Sequence[float]) -> set[int]:
+        pairs = enumerate(zip(self.floats, others, strict=True))
+        return {i for i, (new, old) in pairs if new is not old and new != old}
+
     def _add(self, item: Any) -> None:
         if isinstance(item, Tensor) and not (item.requires_grad and item.is_leaf):
             place = self._places.setdefault(id(item), len(self.tensors))

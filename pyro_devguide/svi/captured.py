@@ -72,15 +72,11 @@ class Captured:
         """What differs from the recorded call and state, if anything."""
         if call.form != self.form:
             return "the arguments' shapes, types or values"
-        if call.floats != self.floats and not self.changed_floats(call) <= self.lifted.keys():
+        if call.floats != self.floats and not call.floats_unlike(self.floats) <= self.lifted.keys():
             return "a float argument"
         if broken := self._guards.broken():
             return broken
         return None if self.flat is None or self.flat.ready() else "a parameter or its optimiser"
-
-    def changed_floats(self, call: Call) -> set[int]:
-        pairs = enumerate(zip(call.floats, self.floats, strict=True))
-        return {i for i, (new, old) in pairs if new is not old and new != old}
 
     def load(self, call: Call) -> None:
         arguments: Sequence[Tensor] = call.tensors

@@ -14,7 +14,7 @@ _WARM_COMPILE, _COLD_COMPILE, _COMPILED_OPERATOR = 3e6, 30e6, 15e3
 
 
 class Pace(NamedTuple):
-    eager_steps: int = 0  # Before the first capture.
+    eager_steps: int = 0  # Before each capture, which costs up to half as many.
     must_pay: bool = False  # Compile once replaying has cost as much as compiling would.
     never_behind: bool = False  # And only once the time saved covers a cold compile.
 
@@ -27,7 +27,7 @@ class Pace(NamedTuple):
 
 
 AT_ONCE = Pace()
-AUTO = Pace(eager_steps=10, must_pay=True, never_behind=True)
+AUTO = Pace(eager_steps=30, must_pay=True, never_behind=True)
 # Eager and captured steps draw different numbers, so a run that may be resumed has no eager ones.
 CAPTURED_THROUGHOUT = Pace(must_pay=True)
 

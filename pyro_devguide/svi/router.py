@@ -61,6 +61,7 @@ class Router:
         self._resume_at: float = pace.eager_steps if pace else torch.inf
         self._warned = self._forgiven = False
         self._last_change: str | None = None
+        self._last_floats: list[float] = []  # Of the last call that no graph served.
         self.steps = self.captures = 0
         self.current: Captured | None = None
         self.reason = (
@@ -85,7 +86,7 @@ class Router:
         """
         self.steps += 1
         self.current = None
-        if not self._graphs and self.steps <= self._resume_at:
+        if not self._graphs and self.steps < self._resume_at:
             return None
         if handlers or not torch.is_grad_enabled() or _autocasting():
             # An outer step that is being recorded will take this one in.
@@ -102,7 +103,10 @@ class Router:
             return None
         if graph is not None:
             return self._use(graph, call)
-        return None if self.steps <= self._resume_at else self._capture(objective, call, optim)
+        last_floats, self._last_floats = self._last_floats, call.floats
+        if self.steps <= self._resume_at:
+            return None
+        return self._capture(objective, call, optim, self._varying(call, last_floats))
 
     def count(self, graph: Captured, runs: int) -> None:
         """Note further runs of the graph that `route` gave."""
@@ -131,6 +135,13 @@ class Router:
                 self._last_change = change
         return None
 
+    def _varying(self, call: Call, last_floats: list[float]) -> set[int]:
+        """The places of the float arguments that have been seen to change."""
+        for graph in self._graphs:
+            if graph.form == call.form:
+                return {*graph.lifted, *call.floats_unlike(graph.floats)}
+        return call.floats_unlike(last_floats) if len(last_floats) == len(call.floats) else set()
+
     def _use(self, graph: Captured, call: Call) -> Captured | None:
         step = graph.step
         graph.load(call)
@@ -154,7 +165,11 @@ class Router:
         return graph
 
     def _capture(
-        self, make_objective: Callable[[], Objective], call: Call, optim: PyroOptim | None
+        self,
+        make_objective: Callable[[], Objective],
+        call: Call,
+        optim: PyroOptim | None,
+        lifted: set[int],
     ) -> Captured | Spent | None:
         if self._graphs and self._graphs[0].runs >= _PAID_FOR:
             self._allowance = max(self._allowance, 1)
@@ -186,8 +201,6 @@ class Router:
             return None
 
         self._allowance -= 1
-        relatives = [graph for graph in self._graphs if graph.form == call.form][:1]
-        lifted = {i for graph in relatives for i in (*graph.lifted, *graph.changed_floats(call))}
         flats = [graph.flat for graph in self._graphs if graph.flat]
         try:
             graph = Captured(objective, call, seen, lifted, optim, flats)
@@ -196,6 +209,8 @@ class Router:
             return None
         del seen  # The tape is large, and compiling needs memory too.
         self.captures += 1
+        self._resume_at = self.steps + (self._pace.eager_steps if self._pace else 0)
+        self.reason = "the last capture has not yet paid for another"
         self._graphs = [graph, *self._graphs[: CAPTURES - 1]]
         return self._use(graph, call)
 

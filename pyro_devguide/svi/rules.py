@@ -29,7 +29,7 @@ def _debiased(beta: float, step: Tensor) -> Tensor:
 
 
 def _average(state: State, name: str, sample: Tensor, beta: float) -> Tensor:
-    state[name] = beta * state[name] + (1 - beta) * sample
+    state[name] = state[name].lerp(sample, 1 - beta)
     return state[name]
 
 

@@ -121,12 +121,19 @@ def test_cuda_graph_agrees_with_the_cpu_and_syncs_once(workload):
 def test_auto_moves_up_by_counts():
     svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO())
     compiled = []
-    for _ in range(20):
-        svi.step(Y)
+    for _ in range(40):
+        svi.step(Y, 1.0 + len(compiled))
         compiled.append(svi.compiled)
-    assert compiled == [False] * 10 + [True] * 10
+    assert compiled == [False] * 30 + [True] * 10 and "Captures: 1." in svi.explain()
     assert "long enough to pay" in svi.explain()
     assert not pace.AUTO.compiles(1000, 200, 350, 350) and pace.AUTO.compiles(10**5, 200, 350, 350)
+
+
+def test_auto_spaces_out_captures_that_never_pay():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO())
+    for rows in range(1, 100):
+        svi.step(torch.ones(rows))
+    assert svi._router.captures == 3
 
 
 def test_compile_false_never_captures():
