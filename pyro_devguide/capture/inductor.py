@@ -8,7 +8,7 @@ import os
 import shutil
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from pyro_devguide.capture.workspace import with_workspace
 
 _LONG_GRAPH = 600  # Operators.
 _LONGEST_GRAPH = 2500  # Compile time grows faster than the number of operators.
+_TINY_PRODUCT = 4096  # Multiplications. A call to BLAS costs more than they do.
 _log = logging.getLogger("pyro_devguide")
 _OPTIONS = {
     "fallback_random": True,  # Draws come from the same kernels as in a replay.
@@ -83,12 +84,33 @@ def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:
     signature, examples = _signature(module.graph), [*map(torch.empty_like, inputs), *constants]
     # A hit in the outer cache would skip `inner`. Inductor's own cache still holds the kernels.
     with autograd_config.patch(enable_autograd_cache=False):
-        function: Any = compile_fx(module, examples, inner, options)
+        function: Any = compile_fx(module, examples, inner, options, _decompositions())
     if [each for each, _ in kernels] == [signature]:
         with suppress(Exception):  # The wrapper's form is no promise of torch's.
             if lean := with_workspace(kernels[0][1].current_callable):
                 return lambda tensors: lean(tensors + constants)
     return lambda tensors: function(*tensors, *constants)
+
+
+def _decompositions() -> dict[Any, Callable]:
+    """Inductor's own, with tiny matrix products spelt out so that they fuse with the rest."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    table, aten = select_decomp_table(), torch.ops.aten
+
+    def is_tiny(a: Tensor, b: Tensor) -> bool:
+        exact = a.dtype in (torch.float32, torch.float64)
+        return exact and a.is_cpu and a.size(0) * b.numel() <= _TINY_PRODUCT
+
+    def mm(a: Tensor, b: Tensor) -> Tensor:
+        return (a[:, :, None] * b).sum(1) if is_tiny(a, b) else table[aten.mm.default](a, b)
+
+    def addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+        if is_tiny(a, b) and not factors:
+            return bias + mm(a, b)
+        return table[aten.addmm.default](bias, a, b, **factors)
+
+    return {**table, aten.mm.default: mm, aten.addmm.default: addmm}
 
 
 def _as_module(graph: Graph) -> tuple[fx.GraphModule, list[Tensor]]:

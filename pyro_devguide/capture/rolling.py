@@ -49,12 +49,14 @@ def body(stretch: Stretch) -> Tape:
     """The stretch as a tape of its own, whose inputs are its reads, made contiguous."""
     inputs = {w: Value(w.shape, w.value.dtype, w.value.device) for w in stretch.reads}
     copies = _Copies()
-    nodes = [
-        copies.of(
-            node, [inputs[w].whole() if w in inputs else copies.moved(w) for w in node.operands]
-        )
-        for node in stretch.nodes
-    ]
+
+    def inside(window: Window) -> Window:
+        read = _read_for(window)
+        if read not in inputs:
+            return copies.moved(window)
+        return inputs[read].whole() if read == window else window._replace(value=inputs[read])
+
+    nodes = [copies.of(node, list(map(inside, node.operands))) for node in stretch.nodes]
     examples = {
         v: Input(torch.empty(v.shape, dtype=v.dtype, device=v.device)) for v in inputs.values()
     }
@@ -117,6 +119,11 @@ def _cut(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
         start = end
 
 
+def _read_for(window: Window) -> Window:
+    """What a stretch is given to read ``window``. A view is free inside it, and a call outside."""
+    return window.value.whole() if window.value.size <= 4 * window.size else window
+
+
 def _describe(nodes: Sequence[Node], uses: Counter[Value]) -> tuple[tuple, Stretch]:
     made = {v: i for i, v in enumerate(v for node in nodes for v in node.outputs) if v is not None}
     reads: dict[Window, int] = {}
@@ -127,7 +134,9 @@ def _describe(nodes: Sequence[Node], uses: Counter[Value]) -> tuple[tuple, Stret
             return made[value], *window[1:]
         if value.constant is not None and not value.shape:
             return (window,)
-        return reads.setdefault(window, len(reads)), window.shape, value.dtype, value.device
+        read = _read_for(window)
+        within = () if read == window else window[1:]
+        return reads.setdefault(read, len(reads)), read.shape, value.dtype, value.device, within
 
     calls = tuple(
         (id(node.op), node.args, node.kwargs, node.orders, *map(place, node.operands))
