@@ -128,6 +128,7 @@ def growth() -> Iterator[Figure]:
 def variance(draws: int = 300) -> Iterator[Figure]:
     """In each of 20 rows, three separate chains of two Bernoulli sites and an observation."""
     pyro.clear_param_store()
+    pyro.set_rng_seed(0)  # The same model, whichever parts ran before.
     weights, y = 2 * torch.randn(2, 3), torch.randn(20, 3)
     logits = pyro.param("logits", 0.5 * torch.randn(2, 20, 3))
 

@@ -8,6 +8,7 @@ import argparse
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,11 +28,23 @@ def run(device, library, workload, size=0, guide=GUIDES[0], steps=0):
 
 
 @functools.cache
+def primed_cache():
+    """Inductor's cache after one unrelated compile: its headers, and its probes of the CPU."""
+    folder = tempfile.TemporaryDirectory()
+    script = "import torch; torch.compile(torch.sin)(torch.ones(64))"
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder.name}
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], env=environment, check=True)
+    return folder
+
+
+@functools.cache
 def measured(device, library, workload, size, guide, steps):
-    """Kernels are never cached. The compiler's own headers are, except in a run of ``steps``."""
+    """Kernels are never cached. A run of ``steps`` starts with no cache at all."""
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.contestant"]
     command += map(str, (library, workload, size, guide, device, steps))
     with tempfile.TemporaryDirectory() as folder:
+        if not steps:
+            shutil.copytree(primed_cache().name, folder, dirs_exist_ok=True)
         cold = {"TORCHINDUCTOR_CACHE_DIR": folder} | ({"TMPDIR": folder} if steps else {})
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | cold
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
