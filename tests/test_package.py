@@ -57,6 +57,7 @@ print(sorted(heavy & (set(sys.modules) - loaded)))
     assert result.stdout.split() == ["[]", "[]"], result.stderr
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # Torch 2.11 says so regardless.
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
