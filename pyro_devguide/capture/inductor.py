@@ -93,7 +93,12 @@ def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:
 
 
 def _decompositions() -> dict[Any, Callable]:
-    """Inductor's own, with tiny matrix products spelt out so that they fuse with the rest."""
+    """Inductor's own, except for matrix products on the CPU.
+
+    Tiny ones are spelt out, so that they fuse with the rest. Inductor spells out every product
+    with a vector, but its loop beats BLAS only along rows of float32: for ``x.T @ v`` it reads the
+    whole of ``x`` once for every sixteen columns.
+    """
     from torch._inductor.decomposition import select_decomp_table
 
     table, aten = select_decomp_table(), torch.ops.aten
@@ -110,7 +115,13 @@ def _decompositions() -> dict[Any, Callable]:
             return bias + mm(a, b)
         return table[aten.addmm.default](bias, a, b, **factors)
 
-    return {**table, aten.mm.default: mm, aten.addmm.default: addmm}
+    def mv(a: Tensor, b: Tensor) -> Tensor:
+        along_rows = a.stride(1) == 1 and a.dtype is torch.float32
+        if a.is_cpu and not is_tiny(a, b) and not along_rows:
+            return (a @ b[:, None])[:, 0]
+        return table[aten.mv.default](a, b)
+
+    return {**table, aten.mm.default: mm, aten.addmm.default: addmm, aten.mv.default: mv}
 
 
 def _as_module(graph: Graph) -> tuple[fx.GraphModule, list[Tensor]]:

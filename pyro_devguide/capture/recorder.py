@@ -153,7 +153,7 @@ class Recorder(noise.Interceptor):
             fixed = fixed and window.value.constant is not None
         if fixed or not any(layouts):
             return [
-                None if r is None or layout is None else self.builder.constant(_ordered(r))
+                None if r is None or layout is None else self.builder.constant(_folded(node, r))
                 for r, layout in zip(results, layouts, strict=True)
             ]
         if len(node.operands) > restating.MANY_OPERANDS:
@@ -310,6 +310,12 @@ def _listed(result: Any) -> Sequence[Any]:
 def _ordered(tensor: Tensor) -> Tensor:
     order = memory_order(tensor)
     return tensor if order is None else tensor.permute(order)
+
+
+def _folded(node: Node, result: Tensor) -> Tensor:
+    """An elementwise function of expanded numbers is one number, not a block to read each step."""
+    uniform = torch.Tag.pointwise in node.op.tags and not any(any(w.strides) for w in node.operands)
+    return result[(0,) * result.dim()] if uniform else _ordered(result)
 
 
 def _layout(tensor: Tensor | None) -> Layout | None:

@@ -1,8 +1,9 @@
-"""Allocates a compiled graph's small work buffers once, rather than at every call.
+"""Allocates a compiled graph's work buffers once, rather than at every call.
 
 Inductor's Python wrapper creates each intermediate tensor anew. For a small model that takes
-twenty times as long as the kernel. The wrapper is straight-line code, so the statements that
-depend on no input and reach no output can simply be run ahead.
+twenty times as long as the kernel, and a large buffer comes back from the system page by page.
+The wrapper is straight-line code, so the statements that depend on no input and reach no output
+can simply be run ahead.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from collections.abc import Callable
 
 from pyro_devguide.capture.program import Runner
 
-_LARGEST_KEPT = 1 << 18  # Elements. Larger buffers are worth freeing between uses.
+_SMALL = 1 << 18  # Elements. Such a buffer is always kept.
+_LARGE_IN_ALL = 1 << 23  # Elements. Further large buffers are freed between uses.
 
 
 def with_workspace(wrapper: Callable) -> Runner | None:
@@ -24,24 +26,15 @@ def with_workspace(wrapper: Callable) -> Runner | None:
     plain = (ast.Assign, ast.Expr, ast.Delete, ast.Return)
     if not isinstance(function, ast.FunctionDef) or function.name != "call":
         return None
-    assigned = [name for statement in function.body if (name := _target(statement))]
-    if not all(isinstance(s, plain) for s in function.body) or len(set(assigned)) < len(assigned):
+    assignments = [(name, s) for s in function.body if (name := _target(s))]
+    values = {name: s.value for name, s in assignments if isinstance(s, ast.Assign)}
+    if not all(isinstance(s, plain) for s in function.body) or len(values) < len(assignments):
         return None
 
-    returned: set[str] = set()
-    for statement in reversed(function.body):
-        if isinstance(statement, ast.Return):
-            returned |= _names(statement)
-        elif _target(statement) in returned:
-            returned |= _names(statement.value)  # type: ignore[attr-defined]
-
-    namespace = dict(wrapper.__globals__)
-    kept: set[str] = set()
-    body = []
+    kept = _fixed(values, _names(function.body[-1]))
+    namespace, body = dict(wrapper.__globals__), []
     for statement in function.body:
-        name = _target(statement)
-        if name and name not in returned and _is_fixed(statement.value, kept):  # type: ignore[attr-defined]
-            kept.add(name)
+        if _target(statement) in kept:
             exec(ast.unparse(statement), namespace)
         elif isinstance(statement, ast.Delete):
             body += [
@@ -53,19 +46,32 @@ def with_workspace(wrapper: Callable) -> Runner | None:
     return namespace["call"]
 
 
+def _fixed(values: dict[str, ast.expr], returned: set[str]) -> set[str]:
+    """The buffers to keep, and their views. What a call returns must be its own."""
+    for name in reversed(values):
+        if name in returned:
+            returned |= _names(values[name])
+    kept: set[str] = set()
+    room = _LARGE_IN_ALL
+    for name, value in values.items():
+        match None if name in returned else value:
+            case ast.Call(ast.Name("empty_strided_cpu"), [shape, *_]):
+                size = math.prod(ast.literal_eval(shape))
+                if size <= max(_SMALL, room):
+                    kept.add(name)
+                    room -= size if size > _SMALL else 0
+            case ast.Name(base) | ast.Call(ast.Name("reinterpret_tensor"), [ast.Name(base), *_]):
+                if base in kept:
+                    kept.add(name)
+    return kept
+
+
 def _target(statement: ast.stmt) -> str | None:
-    is_simple = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
-    return statement.targets[0].id if is_simple else None  # type: ignore[attr-defined]
+    match statement:
+        case ast.Assign([ast.Name(name), *_]):
+            return name
+    return None
 
 
 def _names(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-
-
-def _is_fixed(value: ast.expr, kept: set[str]) -> bool:
-    match value:
-        case ast.Call(ast.Name("empty_strided_cpu"), [shape, *_]):
-            return math.prod(ast.literal_eval(shape)) <= _LARGEST_KEPT
-        case ast.Name(name) | ast.Call(ast.Name("reinterpret_tensor"), [ast.Name(name), *_]):
-            return name in kept
-    return False
