@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 TIMEOUT = 300.0
 """Seconds that a rank waits for a silent one. The others may be compiling for much of that."""
+
+_POLLING = 0.005  # Seconds.
 
 
 class RankLostError(RuntimeError):
@@ -60,7 +63,7 @@ class Team:
         if self.size == 1:
             return tensor
         carried = tensor.to(self.carrier(tensor.device)).contiguous()
-        self._talk(dist.all_reduce, carried)
+        self._talk(_add_up, carried)
         return carried.to(tensor.device)
 
     def largest(self, number: int) -> int:
@@ -131,6 +134,16 @@ class Team:
 
 
 ALONE = Team()
+
+
+def _add_up(tensor: Tensor) -> None:
+    """Poll for a moment before sleeping: an idle core can take a millisecond to wake."""
+    work = dist.all_reduce(tensor, async_op=True)
+    if tensor.is_cpu and hasattr(os, "sched_yield"):
+        deadline = time.perf_counter() + _POLLING
+        while not work.is_completed() and time.perf_counter() < deadline:
+            os.sched_yield()
+    work.wait()
 
 
 def _start_group(timeout: float) -> None:

@@ -295,6 +295,20 @@ def test_a_parameter_that_appears_later_is_trained_too(ranks):
     assert_same(first, {"slope": slope, "late": shift}, rtol=1e-4, atol=1e-4)
 
 
+def with_halving_hook(**options):
+    slope = pyro.param("slope", X.new_zeros(())).unconstrained()
+    slope.register_hook(lambda gradient: gradient / 2)
+    svi = dg.SVI(growing, lambda *_: None, SGD({"lr": 0.05}), dg.Trace_ELBO(), **options)
+    svi.step(X, Y, 0)
+    return slope.item()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_hook_on_a_parameter_acts_once(ranks, compile):
+    expected = 0.05 * (X @ Y).item() / 2
+    assert ranks(with_halving_hook, shard="rows", compile=compile) == [pytest.approx(expected)] * 2
+
+
 def centring(x, y):
     regression(x - x.mean(), y)
 
