@@ -13,8 +13,8 @@ import torch
 from benchmarks.timing import Figure, report, seconds
 from pyro_devguide.runner.data.arguments import Data, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
+from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import DataSpec
-from pyro_devguide.runner.usercode import Parameters
 
 ROWS = 1_000_000
 ROUNDS = 9

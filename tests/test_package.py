@@ -39,6 +39,19 @@ def test_imports_point_down(layer):
     assert [(f.name, m) for f in files for m in imports(f) if f"{m}.".startswith(forbidden)] == []
 
 
+@pytest.mark.parametrize("module", ["calls.py", "errors.py"])
+def test_shared_modules_import_no_layer(module):
+    assert [m for m in imports(ROOT / "pyro_devguide" / module) if m.startswith("pyro")] == []
+
+
+def test_source_files_that_the_docs_name_exist():
+    pattern = rf"`((?:{'|'.join(LAYERS)}|tests|benchmarks|examples)/[\w/]+\.py)`"
+    named = {path for page in PAGES for path in re.findall(pattern, page.read_text())}
+    assert named
+    roots = ROOT, ROOT / "pyro_devguide"
+    assert [path for path in named if not any((root / path).exists() for root in roots)] == []
+
+
 def test_every_autoguide_name_is_exported():
     assert set(pyro.infer.autoguide.__all__) <= set(dg.__all__)
 

@@ -13,6 +13,7 @@ from pyro_devguide.capture.plan import Plan
 from pyro_devguide.capture.recorder import Recorder
 from pyro_devguide.capture.recording import collector_paused
 from pyro_devguide.capture.tape import ALL_PASSES, Input, Uncapturable, Value
+from pyro_devguide.placement.rng import borrowed_generators
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
     tensors = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]
     arguments = [recorder.memory.admit(t, Input(t), varies=True).base for t in tensors]
     try:
-        with noise.borrowed_generators(), recorder.running():
+        with borrowed_generators(), recorder.running():
             outputs = function(*tensors)
         recorder.attempt(recorder.finish, outputs)
     finally:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -127,29 +126,3 @@ class Redraw(Interceptor):
             if law == LAWS[op](args) and (old.shape, old.dtype) == (result.shape, result.dtype):
                 result.copy_(old)
         return result
-
-
-def generator_states() -> Callable[[], None]:
-    """Return a function that puts torch's generators back to where they are now."""
-    accelerator = torch.accelerator.current_accelerator()
-    module = torch.get_device_module(accelerator) if accelerator else None
-    in_use = module is not None and getattr(module, "is_initialized", module.is_available)()
-    states = [module.get_rng_state(i) for i in range(module.device_count())] if in_use else []  # type: ignore[union-attr]
-    host = torch.get_rng_state()
-
-    def rewind() -> None:
-        for index, state in enumerate(states):
-            module.set_rng_state(state, index)  # type: ignore[union-attr]
-        torch.set_rng_state(host)
-
-    return rewind
-
-
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Draws inside this block leave no mark on the run, so a seed still reproduces it."""
-    rewind = generator_states()
-    try:
-        yield
-    finally:
-        rewind()

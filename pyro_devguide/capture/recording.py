@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture.guards import is_hooked
-from pyro_devguide.capture.noise import generator_states
 from pyro_devguide.capture.recorder import Recorder
 from pyro_devguide.capture.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
+from pyro_devguide.placement.rng import generator_states
 
 
 @contextmanager

@@ -13,12 +13,13 @@ from pyro_devguide.capture import agreement, cudagraph, inductor
 from pyro_devguide.capture.builder import Builder
 from pyro_devguide.capture.inputs import Bundle, Inputs
 from pyro_devguide.capture.memory import memory_order
-from pyro_devguide.capture.noise import borrowed_generators
 from pyro_devguide.capture.passes import fingerprint
 from pyro_devguide.capture.plan import Plan
 from pyro_devguide.capture.program import Program, Runner
 from pyro_devguide.capture.recording import Recording, collector_paused
 from pyro_devguide.capture.tape import Uncapturable, Value, Window
+from pyro_devguide.errors import first_line
+from pyro_devguide.placement.rng import borrowed_generators
 
 aten = torch.ops.aten
 
@@ -125,7 +126,7 @@ class Step:
                 self._check(runner, expected, "making a CUDA graph of it")
                 self._runner, self.backend = runner, f"{self.backend}, in a CUDA graph"
         except Exception as error:
-            self.obstacle = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            self.obstacle = f"{type(error).__name__}: {first_line(error)}"
 
     def _plan(self, recording: Recording) -> Plan:
         """Outputs: the loss, whether assumptions hold, writes, and gradients if recorded."""

@@ -8,7 +8,7 @@ that read a tensor without running an operator on it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from pyro_devguide.calls import tensors_among
 from pyro_devguide.capture import interpose
 from pyro_devguide.capture.origins import in_validation
 from pyro_devguide.elbo.ancestry import Ancestry, union
@@ -50,16 +51,6 @@ def _traits(op: Any) -> _Traits:
     random = torch.Tag.nondeterministic_seeded in tags
     shape_only = op.overloadpacket.__name__ in _SHAPE_ONLY
     return _Traits(reveals, random, op.is_view, shape_only, interpose.written_arguments(op))
-
-
-def _tensors(items: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for item in items:
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, list | tuple):
-            found += _tensors(item)
-    return found
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -101,7 +92,7 @@ class Tracker:
     def ancestry(self, *values: Any) -> Ancestry | None:
         """The sites that any of the tensors among ``values`` depends on."""
         sites = None
-        for tensor in _tensors(values) if self._started else ():
+        for tensor in tensors_among(values) if self._started else ():
             if (storage := _storage(tensor)) is not None:
                 sites = union(sites, self._storages.get(storage))
             if id(tensor) in self._views:
@@ -139,12 +130,12 @@ class Tracker:
         if sites is None:
             return result
         if op is _INDEX:  # Only boolean masks decide the shape of the result.
-            masks = [i for i in _tensors(args[1]) if i.dtype in (torch.bool, torch.uint8)]
+            masks = [i for i in tensors_among(args[1]) if i.dtype in (torch.bool, torch.uint8)]
             self._escape(self.ancestry(masks))
         elif traits.reveals and not self._reads_are_internal:
             self._escape(sites)
         written = [args[i] if i < len(args) else kwargs.get(key) for i, key in traits.written]
-        for tensor in _tensors((result, written)):
+        for tensor in tensors_among((result, written)):
             self._mark(tensor, sites, as_view=view)
         return result
 

@@ -18,12 +18,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_devguide.calls import Call, Program
 from pyro_devguide.fitting.seeding import Streams
-from pyro_devguide.fitting.survey import Kind, Program, Survey
+from pyro_devguide.fitting.survey import Kind, Survey
 from pyro_devguide.parallel import ALONE, Sharding, Team, rows_taken
 from pyro_devguide.svi import BlockSVI
-
-Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class Part(NamedTuple):

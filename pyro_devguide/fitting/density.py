@@ -15,11 +15,13 @@ from pyro import poutine
 from pyro.infer.autoguide.initialization import init_to_sample
 from torch import Tensor
 
-from pyro_devguide.fitting.data import Call, Data, Part
+from pyro_devguide.calls import Call, Program
+from pyro_devguide.errors import INVALID
+from pyro_devguide.fitting.data import Data, Part
 from pyro_devguide.fitting.estimators import default_elbo
-from pyro_devguide.fitting.survey import Program, init_to_origin
+from pyro_devguide.fitting.survey import init_to_origin
 from pyro_devguide.fitting.sweep import Collect, watched
-from pyro_devguide.fitting.vectorized import INVALID, Vectorized, elements_saved
+from pyro_devguide.fitting.vectorized import Vectorized, elements_saved
 from pyro_devguide.guides import AutoContinuous
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.rng import private_rng

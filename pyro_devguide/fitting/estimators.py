@@ -10,9 +10,10 @@ from pyro.ops.rings import LogRing
 from pyro.poutine import Trace
 from torch import Tensor
 
+from pyro_devguide.calls import Program
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
 from pyro_devguide.fitting import log_einsum
-from pyro_devguide.fitting.survey import Program, Survey
+from pyro_devguide.fitting.survey import Survey
 
 
 def default_elbo(survey: Survey, particles: int = 1) -> Any:

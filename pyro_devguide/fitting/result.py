@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_devguide.fitting import checkpoint, progress, tables
+from pyro_devguide.fitting import checkpoint, plots, tables
 from pyro_devguide.fitting.data import data_of
 from pyro_devguide.fitting.diagnostics import Diagnosis
 from pyro_devguide.fitting.run import Run
@@ -170,7 +170,7 @@ class FitResult:
 
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         """Plot the losses, on ``ax`` or on a new figure."""
-        return progress.plot_loss(self.losses, ax)
+        return plots.plot_loss(self.losses, ax)
 
     def resume(
         self, *, steps: int | None = None, max_steps: int | None = None, **options: Any

@@ -11,9 +11,10 @@ from pyro import poutine
 from pyro.infer import infer_discrete
 from torch import Tensor
 
-from pyro_devguide.fitting.data import Call, Data
+from pyro_devguide.calls import Call, Program
+from pyro_devguide.fitting.data import Data
 from pyro_devguide.fitting.estimators import default_elbo
-from pyro_devguide.fitting.survey import LATENT, Program
+from pyro_devguide.fitting.survey import LATENT
 from pyro_devguide.fitting.sweep import Collect, Hold, Sweep, Values, full_shape, watched
 from pyro_devguide.fitting.vectorized import chunks
 from pyro_devguide.placement import placed_pair

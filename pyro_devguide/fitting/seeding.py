@@ -9,13 +9,13 @@ from __future__ import annotations
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from pyro_devguide.placement.rng import private_rng
+from pyro_devguide.placement.rng import private_host_rng, private_rng
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,9 @@ class Streams:
     def __call__(self, *position: object, torch_only: bool = False) -> Iterator[None]:
         digest = hashlib.blake2b(repr((self.seed, *position)).encode(), digest_size=4).digest()
         seed = int.from_bytes(digest)
-        with private_rng(*self.devices, seed=seed):
-            if torch_only:
-                yield
-                return
-            python_state, numpy_state = random.getstate(), np.random.get_state()
-            random.seed(seed)
-            np.random.seed(seed)
-            try:
-                yield
-            finally:
-                random.setstate(python_state)
-                np.random.set_state(numpy_state)
+        host = nullcontext() if torch_only else private_host_rng(seed)
+        with private_rng(*self.devices, seed=seed), host:
+            yield
 
 
 def host_generators() -> object:

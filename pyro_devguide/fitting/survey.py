@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,12 +16,12 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_devguide.calls import Program
 from pyro_devguide.fitting.seeding import host_generators
 from pyro_devguide.guides.supports import bijection
 from pyro_devguide.placement import placed
 from pyro_devguide.placement.place import tensors_in
 
-Program = Callable[..., Any]
 Kind = Literal["continuous", "enumerated", "discrete", "observed", "deterministic", "factor"]
 LATENT: tuple[Kind, ...] = ("continuous", "enumerated", "discrete")
 

@@ -13,8 +13,9 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_devguide.fitting.data import Call, Data, Part
-from pyro_devguide.fitting.survey import Program, Site, kind_of
+from pyro_devguide.calls import Call, Program
+from pyro_devguide.fitting.data import Data, Part
+from pyro_devguide.fitting.survey import Site, kind_of
 from pyro_devguide.fitting.vectorized import Vectorized, chunks
 from pyro_devguide.placement import placed_pair
 

@@ -16,14 +16,15 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 from torch import Tensor
 
+from pyro_devguide.calls import Program
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
+from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.data import Data
 from pyro_devguide.fitting.estimators import default_elbo
 from pyro_devguide.fitting.parameters import stored
 from pyro_devguide.fitting.sampler import Sampler
 from pyro_devguide.fitting.seeding import Streams
-from pyro_devguide.fitting.survey import Program
-from pyro_devguide.fitting.vectorized import INVALID, elements_saved
+from pyro_devguide.fitting.vectorized import elements_saved
 
 STEP_ELEMENTS = 2**17
 """Up to this much arithmetic a step's time is mostly overhead, so more particles are free."""

@@ -17,7 +17,6 @@ Function = Callable[..., tuple[Tensor, ...]]
 CHUNK_ELEMENTS = 2**23
 """How many numbers a batch of draws may hold."""
 
-INVALID = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
 """What a model raises at a point where it has no density."""
 
 

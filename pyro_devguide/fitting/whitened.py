@@ -14,6 +14,7 @@ from pyro.infer import autoguide
 from torch import Tensor
 
 from pyro_devguide import guides
+from pyro_devguide.calls import Program
 from pyro_devguide.fitting.data import Data
 from pyro_devguide.fitting.density import Density
 from pyro_devguide.fitting.gaussian import Anchor, FullRank, Gaussian, LowRank
@@ -21,7 +22,6 @@ from pyro_devguide.fitting.parameters import forget, fresh, network_rates, store
 from pyro_devguide.fitting.sampler import Sampler
 from pyro_devguide.fitting.seeding import Streams
 from pyro_devguide.fitting.start import DENSE_LIMIT, Search, refine_mean
-from pyro_devguide.fitting.survey import Program
 from pyro_devguide.fitting.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
 from pyro_devguide.fitting.vectorized import CHUNK_ELEMENTS, chunks
 from pyro_devguide.placement.choice import Request

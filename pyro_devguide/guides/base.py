@@ -12,6 +12,7 @@ from pyro import poutine
 from pyro.infer import autoguide
 from pyro.infer.autoguide.initialization import InitMessenger
 
+from pyro_devguide.calls import Program
 from pyro_devguide.guides import rehearsal, summaries, survey, unplaced
 from pyro_devguide.guides.initial import Initializer
 from pyro_devguide.guides.layout import Plate
@@ -19,7 +20,7 @@ from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
 from pyro_devguide.guides.moving import Change
 from pyro_devguide.guides.names import Keys
 from pyro_devguide.guides.plates import by_name, check_sizes, recreate
-from pyro_devguide.guides.rehearsal import Rows
+from pyro_devguide.guides.rows import Rows, draws_own_rows, read_rows, with_all_rows
 from pyro_devguide.guides.summaries import Levels, Values
 from pyro_devguide.guides.supports import bijection
 from pyro_devguide.placement.ambient import Ambient
@@ -28,8 +29,6 @@ from pyro_devguide.placement.evidence import peel, rewrap, signature
 from pyro_devguide.placement.place import Place, map_tensors
 from pyro_devguide.placement.rng import seed_rng
 from pyro_devguide.placement.wrappers import choose
-
-Model = Callable[..., Any]
 
 
 class AutoGuide(Lifecycle, autoguide.AutoGuide):
@@ -53,7 +52,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         create_plates: Callable[..., Any] | None = None,
         device: Device = None,
@@ -81,7 +80,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
         inherited = getattr(master, "_ambient", None) if self._request == Request() else None
         return self._ambient or inherited or self._request
 
-    def _bare_model(self) -> Model:
+    def _bare_model(self) -> Program:
         """The model without the handler that gives its sites their starting values."""
         if self._model is None:
             raise RuntimeError(
@@ -101,7 +100,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
         layout = survey.lay_out(recording, call, self._transform_for, keys, self._omits_enumerated)
         explicit = [name for name, plate in layout.plates.items() if plate.explicit]
         if explicit and self.master is None and self.create_plates is None:
-            own_rows = rehearsal.draws_own_rows(call, layout, explicit)
+            own_rows = draws_own_rows(call, layout, explicit)
             layout = dataclasses.replace(layout, draws_own_rows=own_rows)
         self._ambient, self._layout, self.prototype_trace = ambient, layout, recording.trace
         if self.master is not None:
@@ -197,7 +196,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
             return {}
         call = rehearsal.Call(self._bare_model(), self._ambient, args, kwargs)
         try:
-            return rehearsal.read_rows(call, layout, names, self._rewind_seed)
+            return read_rows(call, layout, names, self._rewind_seed)
         except FAULTS:
             if not is_bare and any(plate.explicit for plate in wanted):
                 raise
@@ -266,7 +265,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
             if site.depends_on:  # A random support needs the draws of all sites before it.
                 explicit |= passed if site.is_random else around
         if explicit:
-            return rehearsal.with_all_rows(self._call_of(args, kwargs), self._layout, explicit)[2:]
+            return with_all_rows(self._call_of(args, kwargs), self._layout, explicit)[2:]
         return args, kwargs
 
     def _free_dim(self, args: Any, kwargs: Any) -> int | None:

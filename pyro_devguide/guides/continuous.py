@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from pyro.infer import autoguide
 
+from pyro_devguide.calls import Program
 from pyro_devguide.guides import summaries
-from pyro_devguide.guides.base import Model
 from pyro_devguide.guides.lifecycle import Device, DType
 from pyro_devguide.guides.summaries import Values
 from pyro_devguide.guides.transforming import Marginals, TransformingGuide
@@ -29,7 +29,7 @@ class AutoContinuous(autoguide.AutoContinuous, TransformingGuide):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
         *,
         create_plates: Callable[..., Any] | None = None,

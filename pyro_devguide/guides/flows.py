@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pyro.infer import autoguide
 
-from pyro_devguide.guides.base import Model
+from pyro_devguide.calls import Program
 from pyro_devguide.guides.continuous import AutoContinuous
 from pyro_devguide.guides.lifecycle import Device, DType
 from pyro_devguide.guides.moving import move_attributes
@@ -24,7 +24,7 @@ class AutoNormalizingFlow(autoguide.AutoNormalizingFlow, AutoContinuous):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         init_transform_fn: Callable[[int], Any],
         *,
         create_plates: Callable[..., Any] | None = None,
@@ -65,7 +65,7 @@ class AutoIAFNormal(autoguide.AutoIAFNormal, AutoNormalizingFlow):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         hidden_dim: Any = None,
         init_loc_fn: Callable[..., Any] | None = None,
         num_transforms: int = 1,

@@ -12,7 +12,7 @@ from pyro.distributions.util import sum_rightmost
 from pyro.infer import autoguide
 from pyro.infer.autoguide import gaussian
 
-from pyro_devguide.guides.base import Model
+from pyro_devguide.calls import Program
 from pyro_devguide.guides.dependent import DependentGuide
 from pyro_devguide.guides.lifecycle import Device, DType, as_float
 from pyro_devguide.guides.summaries import Values
@@ -43,7 +43,7 @@ class AutoGaussian(autoguide.AutoGaussian, DependentGuide, metaclass=_Backends):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_feasible,
         init_scale: float = 0.1,

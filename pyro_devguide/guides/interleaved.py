@@ -21,14 +21,15 @@ from pyro.poutine.runtime import get_plates
 from pyro.poutine.util import site_is_subsample
 from torch.distributions import Transform, constraints
 
+from pyro_devguide.calls import Program
 from pyro_devguide.guides import store, summaries
-from pyro_devguide.guides.base import Model
 from pyro_devguide.guides.initial import fill, initial_value, place_of_prior, widened
 from pyro_devguide.guides.layout import Layout
 from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
 from pyro_devguide.guides.moving import Change
 from pyro_devguide.guides.names import Keys, assign
-from pyro_devguide.guides.rehearsal import Call, with_all_rows
+from pyro_devguide.guides.rehearsal import Call
+from pyro_devguide.guides.rows import with_all_rows
 from pyro_devguide.guides.summaries import Levels, Values, latent_sites
 from pyro_devguide.guides.supports import (
     Rounding,
@@ -68,7 +69,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metacla
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         amortized_plates: tuple[str, ...] = (),
         device: Device = None,
@@ -78,7 +79,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metacla
         self._request, self._sites = Request.parse(device, dtype), _Sites()
 
     @property
-    def model(self) -> Model:
+    def model(self) -> Program:
         """The model, in this guide's place."""
         if self._model is None:
             raise RuntimeError("This guide was saved without its model. Set guide.model = model.")
@@ -289,5 +290,5 @@ def _pick(values: Values, names: list[str]) -> Values:
     return {name: values[name] for name in names}
 
 
-def _run_in(held: tuple[Ambient, Model], /, *args: Any, **kwargs: Any) -> Any:
+def _run_in(held: tuple[Ambient, Program], /, *args: Any, **kwargs: Any) -> Any:
     return held[0].run(held[1], args, kwargs)

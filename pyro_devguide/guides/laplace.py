@@ -14,7 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro_devguide.guides import store
 from pyro_devguide.guides.continuous import AutoContinuous
 from pyro_devguide.guides.normals import AutoMultivariateNormal
-from pyro_devguide.guides.rehearsal import with_all_rows
+from pyro_devguide.guides.rows import with_all_rows
 from pyro_devguide.guides.whole import whole_plates
 from pyro_devguide.placement.place import Place
 from pyro_devguide.placement.wrappers import placed_pair

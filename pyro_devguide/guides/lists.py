@@ -8,8 +8,9 @@ from typing import Any, Self
 from pyro import poutine
 from pyro.infer import autoguide
 
+from pyro_devguide.calls import Program
 from pyro_devguide.guides import summaries
-from pyro_devguide.guides.base import AutoGuide, Model
+from pyro_devguide.guides.base import AutoGuide
 from pyro_devguide.guides.layout import DATA, LATENTS
 from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
 from pyro_devguide.guides.summaries import Levels, Values
@@ -27,7 +28,7 @@ class AutoCallable(autoguide.AutoCallable, AutoGuide):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         guide: Callable[..., Any],
         median: Callable[..., Any] = _no_median,
         *,

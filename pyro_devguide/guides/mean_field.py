@@ -13,7 +13,7 @@ from pyro.infer import autoguide
 from pyro.nn import PyroParam
 from torch.distributions import constraints, transform_to
 
-from pyro_devguide.guides.base import Model
+from pyro_devguide.calls import Program
 from pyro_devguide.guides.layout import Site
 from pyro_devguide.guides.lifecycle import Device, DType, as_float
 from pyro_devguide.guides.names import Keys, Parameters, assign
@@ -34,7 +34,7 @@ class AutoNormal(autoguide.AutoNormal, TransformingGuide):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_feasible,
         init_scale: float = 0.1,
@@ -99,7 +99,7 @@ class AutoDelta(autoguide.AutoDelta, TransformingGuide):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
         *,
         create_plates: Callable[..., Any] | None = None,

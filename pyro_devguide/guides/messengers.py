@@ -11,7 +11,7 @@ from pyro.infer import autoguide
 from pyro.nn import PyroParam
 from torch.distributions import Transform, constraints
 
-from pyro_devguide.guides.base import Model
+from pyro_devguide.calls import Program
 from pyro_devguide.guides.initial import widened
 from pyro_devguide.guides.interleaved import AutoMessenger
 from pyro_devguide.guides.lifecycle import Device, DType, as_float
@@ -28,7 +28,7 @@ class AutoNormalMessenger(autoguide.AutoNormalMessenger, AutoMessenger):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         init_loc_fn: Callable[..., Any] = _TO_MEAN,
         init_scale: float = 0.1,
@@ -94,7 +94,7 @@ class AutoHierarchicalNormalMessenger(
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         init_loc_fn: Callable[..., Any] = _TO_MEAN,
         init_scale: float = 0.1,
@@ -147,7 +147,7 @@ class AutoRegressiveMessenger(autoguide.AutoRegressiveMessenger, AutoMessenger):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         init_loc_fn: Callable[..., Any] = _TO_MEAN,
         init_scale: float = 0.1,

@@ -8,7 +8,7 @@ from typing import Any
 from pyro.infer import autoguide
 from torch.distributions import transform_to
 
-from pyro_devguide.guides.base import Model
+from pyro_devguide.calls import Program
 from pyro_devguide.guides.continuous import AutoContinuous
 from pyro_devguide.guides.lifecycle import Device, DType, as_float
 
@@ -18,7 +18,7 @@ class AutoDiagonalNormal(autoguide.AutoDiagonalNormal, AutoContinuous):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
         init_scale: float = 0.1,
         *,
@@ -35,7 +35,7 @@ class AutoMultivariateNormal(autoguide.AutoMultivariateNormal, AutoContinuous):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
         init_scale: float = 0.1,
         *,
@@ -64,7 +64,7 @@ class AutoLowRankMultivariateNormal(autoguide.AutoLowRankMultivariateNormal, Aut
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         init_loc_fn: Callable[..., Any] = autoguide.init_to_median,
         init_scale: float = 0.1,
         rank: int | None = None,

@@ -13,7 +13,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_messenger import TraceMessenger
 
 from pyro_devguide.guides.layout import Layout, Plate, Site
-from pyro_devguide.guides.rehearsal import Rows
+from pyro_devguide.guides.rows import Rows
 
 _NO_PLATES = nullcontext()
 

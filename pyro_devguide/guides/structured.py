@@ -10,7 +10,7 @@ import pyro.distributions as dist
 import torch
 from pyro.infer import autoguide
 
-from pyro_devguide.guides.base import Model
+from pyro_devguide.calls import Program
 from pyro_devguide.guides.dependent import DependentGuide
 from pyro_devguide.guides.lifecycle import Device, DType, as_float
 from pyro_devguide.guides.point import Delta
@@ -32,7 +32,7 @@ class AutoStructured(autoguide.AutoStructured, DependentGuide):
 
     def __init__(
         self,
-        model: Model,
+        model: Program,
         *,
         conditionals: Any = "mvn",
         dependencies: Any = "linear",

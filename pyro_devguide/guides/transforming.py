@@ -12,10 +12,10 @@ from pyro.infer.autoguide.utils import helpful_support_errors
 
 from pyro_devguide.guides import summaries
 from pyro_devguide.guides.base import AutoGuide
+from pyro_devguide.guides.bounds import SupportReader
 from pyro_devguide.guides.layout import Site
 from pyro_devguide.guides.plates import visited_sites, within
 from pyro_devguide.guides.point import Delta
-from pyro_devguide.guides.rehearsal import SupportReader
 from pyro_devguide.guides.summaries import Levels, Values
 from pyro_devguide.guides.supports import is_elementwise
 from pyro_devguide.placement.choice import FAULTS

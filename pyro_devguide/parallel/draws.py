@@ -6,16 +6,15 @@ row more would put all the global draws after it out of step.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from pyro_devguide.capture import streams
 from pyro_devguide.parallel.team import Team
-from pyro_devguide.placement.rng import private_rng, seed_rng
+from pyro_devguide.placement.rng import generator_states, private_rng, seed_rng
 
 SHARED, OWN = 0, 1
 
@@ -28,7 +27,7 @@ class Draws:
         self._team = team
         self._streams = [partial(self.using, SHARED), partial(self.using, OWN)]
         self._seed: int | None = None
-        self._states: dict[int, list[Tensor]] = {}
+        self._resume: dict[int, Callable[[], None]] = {}
         self._active: int | None = None
 
     def reseed(self) -> None:
@@ -51,7 +50,7 @@ class Draws:
 
     def rewind(self, stream: int) -> None:
         """Put both streams back to the start of the step, and go to one of them."""
-        self._states.clear()
+        self._resume.clear()
         self._enter(stream)
 
     @contextmanager
@@ -65,17 +64,13 @@ class Draws:
                 self.switch(before)
 
     def switch(self, stream: int) -> None:
-        if self._active not in (None, stream):
-            states = [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
-            self._states[self._active] = [torch.get_rng_state(), *states]  # type: ignore[index]
+        if self._active is not None and self._active != stream:
+            self._resume[self._active] = generator_states(self.devices)
             self._enter(stream)
 
     def _enter(self, stream: int) -> None:
-        if stream in self._states:
-            host, *states = self._states[stream]
-            for device, state in zip(self.devices, states, strict=True):
-                torch.get_device_module(device).set_rng_state(state, device)
-            torch.set_rng_state(host)
+        if stream in self._resume:
+            self._resume[stream]()
         else:
             seed_rng(self.devices, self._seed + stream * (1 + self._team.rank))  # type: ignore[operator]
         self._active = stream

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_devguide.calls import Call, Key, Program
 from pyro_devguide.parallel.draws import Draws
-from pyro_devguide.parallel.share import Call, Key, Program
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.parallel.trial import Plan, Trial
 from pyro_devguide.placement.place import map_tensors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_devguide.calls import Call, Key, Program, map_arguments
 from pyro_devguide.guides.whole import whole_plates
 from pyro_devguide.parallel.draws import OWN, SHARED, Draws
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement.place import map_tensors
-
-Program = Callable[..., Any]
-Call = tuple[Sequence[Any], Mapping[str, Any]]
-Key = int | str
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,7 @@ class Share:
         def rows(key: Key, item: Any) -> Any:
             return map_tensors(self._rows_of, item) if keys is None or key in keys else item
 
-        args, kwargs = call
-        return [rows(*item) for item in enumerate(args)], {k: rows(k, v) for k, v in kwargs.items()}
+        return map_arguments(rows, call)
 
     def run(self, program: Program, call: Call, draws: Draws) -> Any:
         with whole_plates([self.plate]), draws.using(OWN), _Narrow(self, draws):

@@ -23,9 +23,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_devguide.calls import Call, Key, Program
 from pyro_devguide.elbo.wrappers import unwrapped
+from pyro_devguide.errors import first_line
 from pyro_devguide.parallel.draws import Draws
-from pyro_devguide.parallel.share import Call, Key, Program, Share
+from pyro_devguide.parallel.share import Share
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.placement.rng import private_rng
@@ -103,7 +105,7 @@ class Trial:
         warnings.warn(
             f"Every rank runs on all of plate {self.plate!r}, which is right but no faster than "
             "one process. On some of its rows alone, "
-            f"{str(faults[0]).strip().partition(chr(10))[0]}. A row's terms must not depend on "
+            f"{first_line(faults[0])}. A row's terms must not depend on "
             "other rows, so centre and scale columns beforehand. Pass data with one entry a row "
             "as arguments, and index any other such tensor, parameters included, by the plate: "
             f"`with pyro.plate({self.plate!r}, n) as rows: loc[rows]`.",

@@ -12,6 +12,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
+from pyro_devguide.errors import first_line
 from pyro_devguide.placement.ambient import REQUESTED, Ambient
 from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.place import Place, is_half
@@ -165,7 +166,7 @@ def _report(
         return
     reason, best = ballot.conflict, ballot.candidates[0].place
     if best in failures:
-        error = str(failures[best].__cause__ or failures[best]).partition("\n")[0]
+        error = first_line(failures[best].__cause__ or failures[best])
         reason = f"the data is on {best}, where the model fails ({error})"
     if reason:
         warnings.warn(

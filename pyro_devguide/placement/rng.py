@@ -1,26 +1,63 @@
-"""Draw random numbers on several devices without disturbing the user's streams."""
+"""Draw random numbers without disturbing the user's streams."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import torch
+
+
+def generator_states(devices: Iterable[torch.device] | None = None) -> Callable[[], None]:
+    """Return a function that puts the generators of the CPU and ``devices`` back as they are now.
+
+    By default the devices are all those of an accelerator that is in use.
+    """
+    accelerators = _in_use() if devices is None else _accelerators(devices)
+    states = {d: torch.get_device_module(d).get_rng_state(d) for d in accelerators}
+    host_state = torch.get_rng_state()
+
+    def rewind() -> None:
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        torch.set_rng_state(host_state)
+
+    return rewind
+
+
+@contextmanager
+def borrowed_generators(devices: Iterable[torch.device] | None = None) -> Iterator[None]:
+    """Draws inside this block leave no mark on the run, so a seed still reproduces it."""
+    rewind = generator_states(devices)
+    try:
+        yield
+    finally:
+        rewind()
 
 
 @contextmanager
 def private_rng(*devices: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Draw on the CPU and on ``devices`` without advancing their global generators."""
-    states = {d: torch.get_device_module(d).get_rng_state(d) for d in _accelerators(devices)}
-    host_state = torch.get_rng_state()
-    try:
+    """Borrow the generators of the CPU and ``devices``, and perhaps seed them."""
+    with borrowed_generators(devices):
         if seed is not None:
             seed_rng(devices, seed)
         yield
+
+
+@contextmanager
+def private_host_rng(seed: int | None = None) -> Iterator[None]:
+    """The same for the global generators of Python and NumPy."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+        yield
     finally:
-        for device, state in states.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-        torch.set_rng_state(host_state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def seed_rng(devices: Iterable[torch.device], seed: int) -> None:
@@ -34,3 +71,11 @@ def seed_rng(devices: Iterable[torch.device], seed: int) -> None:
 
 def _accelerators(devices: Iterable[torch.device]) -> set[torch.device]:
     return {device for device in devices if device.type not in ("cpu", "meta")}
+
+
+def _in_use() -> set[torch.device]:
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return set()
+    module = torch.get_device_module(accelerator)
+    count = module.device_count() if getattr(module, "is_initialized", module.is_available)() else 0
+    return {torch.device(accelerator.type, index) for index in range(count)}

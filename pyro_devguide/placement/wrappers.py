@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -14,13 +13,13 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
+from pyro_devguide.calls import Program
 from pyro_devguide.placement.ambient import Ambient, is_being_placed
 from pyro_devguide.placement.choice import FAULTS, Request, gather, nominate, settle
 from pyro_devguide.placement.evidence import SelfPlaced, peel, search
 from pyro_devguide.placement.place import Place
 from pyro_devguide.placement.rng import private_rng
 
-Program = Callable[..., Any]
 model_is_placed = ContextVar("model_is_placed", default=False)
 """True while a guide runs whose model will be placed with it."""
 _VERDICTS: weakref.WeakKeyDictionary[Any, dict[Any, Ambient]] = weakref.WeakKeyDictionary()

@@ -10,10 +10,12 @@ import pyro.optim
 import torch
 
 from pyro_devguide import elbo, guides
+from pyro_devguide.errors import first_line
 from pyro_devguide.runner import usercode
 from pyro_devguide.runner.messages import RunError, quoted, suggestion
+from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import Component
-from pyro_devguide.runner.usercode import Parameters, blamed_on
+from pyro_devguide.runner.usercode import blamed_on
 
 
 def choose_device(name: str, dtype: torch.dtype) -> torch.device:
@@ -25,7 +27,7 @@ def choose_device(name: str, dtype: torch.dtype) -> torch.device:
         sample.item()
     except Exception as error:  # Each backend has its own way to say that it is absent.
         present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-        reason = str(error).partition("\n")[0].partition(". ")[0][:120]
+        reason = first_line(error).partition(". ")[0][:120]
         raise RunError(
             f"device: {quoted(name)} is not available here ({reason}). "
             f"Choose from: auto, {', '.join(present)}."

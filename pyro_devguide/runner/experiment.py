@@ -13,7 +13,9 @@ from pyro_devguide.runner import components, usercode
 from pyro_devguide.runner.data.arguments import Data, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
 from pyro_devguide.runner.integers import integer_candidates
+from pyro_devguide.runner.labels import label_dimensions
 from pyro_devguide.runner.messages import RunError, listed, note, quoted, suggestion
+from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import Config
 from pyro_devguide.runner.survey import Survey, survey_model
 
@@ -47,7 +49,7 @@ def load_experiment(config: Config) -> Experiment:
     pyro.set_rng_seed(config.seed)
     with _default_dtype(torch.promote_types(dtype, torch.float32)):
         model, model_file = components.build_model(config.model, device, dtype)
-        parameters = usercode.Parameters(model)
+        parameters = Parameters(model)
         data = load_data(config.data, parameters, dtype)
         tensors = filter(torch.is_tensor, data.arguments.values())
         is_default = (device.type, dtype) == ("cpu", torch.float32)
@@ -67,7 +69,7 @@ def load_experiment(config: Config) -> Experiment:
     unfilled = [n for n, p in parameters.named.items() if p.default is None and n not in arguments]
     _check_observed(survey, unfilled, has_data=bool(config.data.file or arguments))
     rows = _row_arguments(config, survey, arguments)
-    coords, dims = _labels(config, survey, data)
+    coords, dims = label_dimensions(config, survey, data)
     return Experiment(
         config, device, model, arguments, rows, guide, elbo, optimizer, survey, coords, dims, inputs
     )
@@ -136,51 +138,3 @@ def _row_arguments(config: Config, survey: Survey, arguments: dict[str, Any]) ->
             f"many rows ({lengths or 'none is an array'})."
         )
     return rows
-
-
-def _labels(
-    config: Config, survey: Survey, data: Data
-) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Attach categories, column names and row labels to the dimensions that they describe."""
-    coords: dict[str, list[str]] = {}
-    dims: dict[str, list[str]] = {}
-
-    def attach(labels: list[str], target: str, key: str) -> None:
-        if target in survey.plates:
-            names, sizes = [target], [survey.plates[target]]
-        elif site := survey.sites.get(target):
-            sizes = list(site.shape[len(site.shape) - site.event_dim :])
-            names = dims.setdefault(target, [f"{target}_dim_{i}" for i in range(len(sizes))])
-        else:
-            hint = suggestion(target, [*survey.plates, *survey.sites])
-            raise RunError(f"{key}: the model has no plate or site {quoted(target)}. {hint}")
-        fitting = [name for name, size in zip(names, sizes, strict=True) if size == len(labels)]
-        if not fitting:
-            raise RunError(
-                f"{key}: {len(labels):,} labels do not fit {quoted(target)}, of shape {sizes}. "
-                "For a site inside a plate, name the plate."
-            )
-        coords.update(dict.fromkeys(fitting, labels))
-
-    if data.row_labels and config.data.plate:
-        attach(data.row_labels, config.data.plate, "data.row_labels")
-    for name, labels in data.labels.items():
-        spec, key = config.data.columns[name], f"data.columns.{name}.labels"
-        targets = spec.labels
-        if targets is None and spec.type == "category":
-            targets = _evident_plates(name, config, survey, data)
-            if not targets:
-                note(f"no plate is clearly that of {quoted(name)}. To label results, set {key}.")
-        for target in targets or ():
-            attach(labels, target, key)
-    return coords, dims
-
-
-def _evident_plates(name: str, config: Config, survey: Survey, data: Data) -> list[str]:
-    """The plate named after a category, or else the only one that has its size to itself."""
-    count = len(data.labels[name])
-    sized = [p for p, size in survey.plates.items() if size == count and p != config.data.plate]
-    source = config.data.columns[name].source or name
-    named = [plate for plate in sized if plate in (name, f"{name}s", source, f"{source}s")]
-    rivals = sum(len(labels) == count for labels in data.labels.values())
-    return named or (sized if len(sized) == rivals == 1 else [])

@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pyro_devguide.calls import tensors_among
+
 
 def integer_candidates(
     run: Callable[[], object], floats: Mapping[str, torch.Tensor], exact: Mapping[str, torch.Tensor]
@@ -43,7 +45,7 @@ class _Probe(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         inputs = [args, list((kwargs or {}).values())]
-        floats = [tensor for tensor in _tensors(inputs) if tensor.is_floating_point()]
+        floats = [tensor for tensor in tensors_among([inputs]) if tensor.is_floating_point()]
         followed = [tensor for tensor in floats if tensor in self.origins]
         if followed and func in (torch.Tensor.item, torch.Tensor.tolist):
             self.escaped |= self.origins[args[0]]
@@ -63,7 +65,7 @@ class _Probe(TorchFunctionMode):
             floats = [tensor for tensor in floats if all(tensor is not c for c in chosen)]
         if floats and all(tensor in self.origins for tensor in floats):
             origins = set().union(*(self.origins[tensor] for tensor in floats))
-            self.origins.update(dict.fromkeys(_tensors(result), origins))
+            self.origins.update(dict.fromkeys(tensors_among([result]), origins))
         return result
 
     def _converted(self, value: Any, chosen: list[torch.Tensor]) -> Any:
@@ -73,9 +75,3 @@ class _Probe(TorchFunctionMode):
             flags = all(self.dtypes[name] == torch.bool for name in self.origins[value])
             return value.bool() if flags else value.long()
         return value
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, torch.Tensor) else []

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from pyro_devguide.errors import first_line
 from pyro_devguide.runner.messages import RunError, quoted
 from pyro_devguide.runner.text import read_bytes, to_utf8
 
@@ -110,7 +111,7 @@ def parse(text: str, source: str) -> Any:
             problem += ". YAML takes spaces here, not tabs"
         raise RunError(f"{source}, line {number + 1}: {problem}: {quoted(line)}") from error
     except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:
-        raise RunError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from error
+        raise RunError(f"{source} is not valid YAML: {first_line(error)}") from error
 
 
 def load(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """One training step, eager or captured."""
 
+from pyro_devguide.svi.block import BlockSVI as BlockSVI
 from pyro_devguide.svi.jit import (
     JitTrace_ELBO,
     JitTraceEnum_ELBO,
@@ -8,7 +9,6 @@ from pyro_devguide.svi.jit import (
 )
 from pyro_devguide.svi.router import CaptureWarning
 from pyro_devguide.svi.training import SVI
-from pyro_devguide.svi.training import BlockSVI as BlockSVI
 
 __all__ = [
     "SVI",

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, agreement
 from pyro_devguide.capture.guards import Guards, hook_gauges
-from pyro_devguide.capture.noise import borrowed_generators
 from pyro_devguide.capture.passes import fingerprint
 from pyro_devguide.capture.step import Disagreement, Step
+from pyro_devguide.placement.rng import borrowed_generators
 from pyro_devguide.svi import pace
 from pyro_devguide.svi.arguments import Call
 from pyro_devguide.svi.flat_optim import FlatOptim, flattened

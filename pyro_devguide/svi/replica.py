@@ -18,9 +18,9 @@ from pyro.infer.util import torch_item, zero_grads
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
+from pyro_devguide.calls import Call
 from pyro_devguide.parallel import Sharding
 from pyro_devguide.parallel.draws import OWN, SHARED
-from pyro_devguide.parallel.share import Call
 from pyro_devguide.parallel.trial import parameters_in
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.wrappers import choose
@@ -139,9 +139,7 @@ class Replica:
 
         path = router.route(objective, *call, _PYRO_STACK)
         if isinstance(path, Spent):
-            if getattr(path.loss, "requires_grad", False):
-                path.loss.backward(retain_graph=True)
-            return _from_autograd(torch_item(path.loss), path.sites, weight)
+            return _from_autograd(path.backward(), path.sites, weight)
         if path is None:
             return self._eagerly(svi, call, weight)
 

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyro
 import torch
+from pyro.infer.util import torch_item
 from pyro.optim import PyroOptim
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, origins
 from pyro_devguide.capture.guards import torch_settings
+from pyro_devguide.errors import first_line
 from pyro_devguide.svi.arguments import Call
 from pyro_devguide.svi.objective import Objective
 from pyro_devguide.svi.pace import AT_ONCE, CAPTURED_THROUGHOUT, Pace
@@ -49,6 +51,12 @@ class Spent(NamedTuple):
 
     loss: Tensor
     sites: Mapping[str, Any]
+
+    def backward(self) -> float:
+        """Accumulate the gradients and return the loss."""
+        if getattr(self.loss, "requires_grad", False):
+            self.loss.backward(retain_graph=True)
+        return torch_item(self.loss)
 
 
 class Router:
@@ -247,7 +255,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, Uncapturable):
         return str(error)
     _log.debug("capture failed", exc_info=error)
-    return f"capture failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return f"capture failed with {type(error).__name__}: {first_line(error)}"
 
 
 def _autocasting() -> bool:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyro.infer
-import torch
-from pyro import poutine
-from pyro.infer.util import torch_item, zero_grads
+from pyro.infer.util import zero_grads
 from pyro.optim import PyroOptim
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
-from pyro_devguide.parallel import Sharding, UnshardableError
-from pyro_devguide.parallel.share import Call
+from pyro_devguide.parallel import Sharding
 from pyro_devguide.svi import pace
 from pyro_devguide.svi.jit import Jit
 from pyro_devguide.svi.objective import Objective, differentiable
@@ -24,8 +21,6 @@ from pyro_devguide.svi.router import Router, Spent, parameters_of
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
-
-_BAD_STEP = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
 
 
 class SVI(pyro.infer.SVI):
@@ -113,9 +108,7 @@ class SVI(pyro.infer.SVI):
         return loss
 
     def _finish(self, run: Spent) -> float:
-        if getattr(run.loss, "requires_grad", False):
-            run.loss.backward(retain_graph=True)
-        return self._update_if_sound(torch_item(run.loss), parameters_of(run.sites))
+        return self._update_if_sound(run.backward(), parameters_of(run.sites))
 
     def _update_if_sound(self, loss: float, parameters: list[Tensor]) -> float:
         """Returns the loss, or NaN if the gradients were dropped."""
@@ -129,66 +122,3 @@ class SVI(pyro.infer.SVI):
     def _update(self, parameters: list[Tensor]) -> None:
         self.optim(parameters)
         zero_grads(parameters)
-
-
-class BlockSVI(SVI):
-    """Takes blocks of steps without waiting for the device in between."""
-
-    def divide(self, sharding: Sharding, parameters: Mapping[str, Tensor], call: Call) -> None:
-        """Share the steps with other ranks, which are known to have the same data."""
-        with sharding.team.together():
-            sharding.plan(self.model, self.guide, call)
-        self._replica = Replica(sharding, may_capture=True)
-        self._replica.adopt(self, parameters)
-
-    def steps(self, count: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-        """Take ``count`` steps on the same arguments and return their losses.
-
-        A step whose loss or gradient is not finite, or that fails validation, changes nothing
-        and has the loss NaN. ``step`` names the site at fault.
-        """
-        if self._replica is not None:
-            return self._sharded_steps(self._replica, count, args, kwargs)
-        losses: list[float] = []
-        while (left := count - len(losses)) > 0:
-            try:
-                path = self._router.route(self._objective, args, kwargs, _PYRO_STACK, self.optim)
-                if path is None:
-                    losses.append(self._eager(args, kwargs))
-                elif isinstance(path, Spent):
-                    losses.append(self._finish(path))
-                elif path.runs_unattended:
-                    self._router.count(path, left - 1)
-                    block = torch.stack([path.step.run()[0] for _ in range(left)])
-                    path.flat.stepped()  # type: ignore[union-attr]
-                    return torch.cat([block.new_tensor(losses), block]) if losses else block
-                elif math.isnan(loss := self._run(path)):
-                    with self._router.retrying(path):
-                        losses.append(self._eager(args, kwargs))
-                else:
-                    losses.append(loss)
-            except _BAD_STEP:
-                losses.append(math.nan)
-        return torch.tensor(losses, dtype=torch.float64, device="cpu")
-
-    def _pace(self, compile: bool | str) -> pace.Pace | None:
-        return pace.CAPTURED_THROUGHOUT if compile == "auto" else super()._pace(compile)
-
-    def _sharded_steps(
-        self, replica: Replica, count: int, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Tensor:
-        replica.sharding.draws.reseed()  # As in one process, the caller's seed decides the block.
-        losses = [math.nan] * count
-        for step in range(count):
-            try:
-                losses[step] = replica.step(self, (args, kwargs), needs_finite_loss=True)
-            except _BAD_STEP as error:
-                if isinstance(error, UnshardableError):
-                    raise
-        return torch.tensor(losses, dtype=torch.float64, device="cpu")
-
-    def _eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
-        with poutine.trace(param_only=True) as used:
-            loss = torch_item(self.loss_and_grads(self.model, self.guide, *args, **kwargs))
-        finite = loss if math.isfinite(loss) else math.nan
-        return self._update_if_sound(finite, parameters_of(used.trace.nodes))

@@ -7,7 +7,7 @@ from torch import distributions, nn
 from torch.nn import functional
 
 from pyro_devguide.capture import Uncapturable, batched
-from pyro_devguide.capture.noise import borrowed_generators
+from pyro_devguide.placement.rng import borrowed_generators
 from tests.support.graphs import assert_replays, capture
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from pyro_devguide.runner.data.arguments import load_data
 from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import DataSpec
-from pyro_devguide.runner.usercode import Parameters
 
 CLEAN = "x,body_mass,city\n1.5,1200.25,Zürich\n-2,3400.5,Genève\n0.125,17,Zürich\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")

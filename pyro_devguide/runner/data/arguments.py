@@ -11,11 +11,12 @@ import torch
 from pyro_devguide.runner import usercode
 from pyro_devguide.runner.data import cells
 from pyro_devguide.runner.data.columns import Column, Request, find, fold
-from pyro_devguide.runner.data.files import from_frame, from_values, read_file
+from pyro_devguide.runner.data.files import read_file
 from pyro_devguide.runner.data.tensors import Argument, complete_rows
+from pyro_devguide.runner.data.values import from_frame, from_values
 from pyro_devguide.runner.messages import RunError, quoted, suggestion
+from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
-from pyro_devguide.runner.usercode import Parameters
 
 _INLINE = "data.values"
 

@@ -1,0 +1,10 @@
+"""How errors from a model, torch or another library are sorted and quoted."""
+
+import torch
+
+INVALID = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
+"""What a model raises at a bad value, which another draw or point may not have."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
