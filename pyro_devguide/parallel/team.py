@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import gc
+import importlib
 import os
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -147,6 +149,10 @@ def _add_up(tensor: Tensor) -> None:
 
 
 def _start_group(timeout: float) -> None:
+    # Imported later, as Inductor does, it would keep the group as a default argument. Gloo's
+    # threads would then outlive Python, and now and then abort the process as it exits.
+    with suppress(ImportError):
+        importlib.import_module("torch.distributed.nn")
     backend, gpu = "gloo", int(os.environ.get("LOCAL_RANK", "0"))
     if torch.cuda.is_available() and dist.is_nccl_available():
         backend = "cpu:gloo,cuda:nccl"  # NCCL starts only if a tensor on a GPU is sent.
@@ -158,7 +164,13 @@ def _start_group(timeout: float) -> None:
         raise RankLostError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the ranks could not meet: {error}"
         ) from error
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_end_group)
+
+
+def _end_group() -> None:
+    gc.collect()  # The frames of a caught error may still hold the group.
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _portable(error: Exception) -> Exception:

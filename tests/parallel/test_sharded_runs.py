@@ -53,6 +53,15 @@ def two_nodes(project, *words):
             process.communicate()
 
 
+def run_on_two_ranks(*words):
+    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        torchrun(*words), env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def command_line(config, *words):
     """The second rank is given a folder of its own, as if it were on another machine."""
     elsewhere = [f"output={config.parent / 'elsewhere'}"] * rank()
@@ -84,6 +93,22 @@ def test_a_refusal_on_the_first_rank_ends_both(project, ranks):
     assert (project.out / folder.SUMMARY).read_text() == "earlier results"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_group_outlives_python(tmp_path):
+    """Such a thread aborts the process if it asks for the GIL."""
+    (tmp_path / "script.py").write_text("""
+import atexit, pathlib
+names = lambda: "".join(f.read_text() for f in pathlib.Path("/proc/self/task").glob("*/comm"))
+atexit.register(lambda: print(f"after:{'gloo' in names()}"))
+from pyro_devguide.parallel import Team
+Team.join().gather(None)
+import torch._inductor.compile_fx
+print(f"before:{'gloo' in names()}")
+""")
+    said = run_on_two_ranks(str(tmp_path / "script.py"))
+    assert said.count("before:True") == said.count("after:False") == 2
+
+
 def test_a_sweep_is_not_run_once_by_each_rank(project, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "--jobs" in project.refusal("sweep={seed: [0, 1]}")
@@ -93,7 +118,7 @@ def test_a_sweep_is_not_run_once_by_each_rank(project, monkeypatch):
 def test_a_frozen_rank_ends_the_run_within_the_timeout(project):
     with two_nodes(project, "--rank-timeout=15") as (first, second):
         second.send_signal(signal.SIGSTOP)
-        assert first.wait(25) == 1
+        assert first.wait(25) == 1, first.stderr.read()
 
 
 @pytest.mark.slow
@@ -109,13 +134,6 @@ def test_a_signal_to_one_rank_saves_and_stops_both_and_one_process_can_go_on(pro
 
 @pytest.mark.slow
 def test_torchrun(project):
-    done = subprocess.run(
-        torchrun("-m", "pyro_devguide", "run", str(project.config), "--resume"),
-        env=os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Report:") == 1
+    said = run_on_two_ranks("-m", "pyro_devguide", "run", str(project.config), "--resume")
+    assert said.count("Report:") == 1
     assert_exact_posterior(project)
