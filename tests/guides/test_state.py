@@ -186,7 +186,7 @@ def test_restored_param_store(family, tmp_path):
         store.set_state(state)
         same_values(seeded_draw(guide, *DATA), expected)
     pyro.clear_param_store()
-    store.load(tmp_path / "params.pt")
+    store.set_state(torch.load(tmp_path / "params.pt", weights_only=False))
     fresh = family(regression).initialize(*DATA)
     same_values(dict(fresh.named_parameters()), dict(guide.named_parameters()))
 

@@ -55,6 +55,8 @@ IN_GRAPH = {
 @few_or_many
 @pytest.mark.parametrize("name", IN_GRAPH)
 def test_in_the_graph(name, count):
+    if name == "centered" and pyro.__version__ == "1.9.1":
+        pytest.skip("centered_variance came with Pyro 1.9.2")
     assert "inside the graph" in run(count, IN_GRAPH[name]).explain()
 
 

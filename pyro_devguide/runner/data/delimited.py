@@ -29,6 +29,8 @@ from pyro_devguide.runner.messages import RunError, note
 
 _SEPARATORS = ",;\t| "
 _SAMPLE_BYTES = 1 << 16
+# Earlier versions silently cut a row that is too wide, if it is the first of a chunk.
+_CHUNKS_ARE_SAFE = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 
 
 class _Row(NamedTuple):
@@ -91,7 +93,7 @@ def read_delimited(content: bytes | Path, source: str, request: Request) -> list
     frame = frame if len(kept) == len(frame) else frame.iloc[kept]
     _note_short_rows(body, frame)
     # Text stays in pandas's compact arrays, rather than become a Python object for each cell.
-    arrays = [s.array if s.dtype.kind == "O" else s.to_numpy() for _, s in frame.items()]
+    arrays = [s.values for _, s in frame.items()]
     columns = [
         Column(name, array, source, lambda row: body.line(kept[row]), decimal)
         for name, array in zip(names, arrays, strict=True)
@@ -164,6 +166,7 @@ def _parse(body: _Body, decimal: str, labels: list[int], as_text: list[int]) -> 
                 keep_default_na=False,
                 skipinitialspace=spaced,
                 skip_blank_lines=False,
+                low_memory=_CHUNKS_ARE_SAFE,
                 **options,
             )
 
