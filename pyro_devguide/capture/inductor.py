@@ -22,6 +22,7 @@ from pyro_devguide.capture.workspace import with_workspace
 _LONG_GRAPH = 600  # Operators.
 _LONGEST_GRAPH = 2500  # Compile time grows faster than the number of operators.
 _TINY_PRODUCT = 4096  # Multiplications. A call to BLAS costs more than they do.
+_CACHED_MATRIX = 1 << 18  # Elements: a megabyte of float32.
 _log = logging.getLogger("pyro_devguide")
 _OPTIONS = {
     "fallback_random": True,  # Draws come from the same kernels as in a replay.
@@ -96,8 +97,8 @@ def _decompositions() -> dict[Any, Callable]:
     """Inductor's own, except for matrix products on the CPU.
 
     Tiny ones are spelt out, so that they fuse with the rest. Inductor spells out every product
-    with a vector, but its loop beats BLAS only along rows of float32: for ``x.T @ v`` it reads the
-    whole of ``x`` once for every sixteen columns.
+    with a vector, but its loop beats BLAS only in float32, and for ``x.T @ v`` only while ``x``
+    is in the cache: it reads the whole of ``x`` once for every sixteen columns.
     """
     from torch._inductor.decomposition import select_decomp_table
 
@@ -116,8 +117,8 @@ def _decompositions() -> dict[Any, Callable]:
         return table[aten.addmm.default](bias, a, b, **factors)
 
     def mv(a: Tensor, b: Tensor) -> Tensor:
-        along_rows = a.stride(1) == 1 and a.dtype is torch.float32
-        if a.is_cpu and not is_tiny(a, b) and not along_rows:
+        loops_well = a.dtype is torch.float32 and (a.stride(1) == 1 or a.numel() <= _CACHED_MATRIX)
+        if a.is_cpu and not is_tiny(a, b) and not loops_well:
             return (a @ b[:, None])[:, 0]
         return table[aten.mv.default](a, b)
 

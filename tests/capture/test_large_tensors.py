@@ -20,11 +20,11 @@ def test_a_function_of_expanded_numbers_is_stored_as_one_number():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_with_a_vector_are_right_in_every_layout(dtype, transposed):
-    matrix = torch.randn(300, 20, dtype=dtype)
+    matrix = torch.randint(-9, 9, (20_000, 20)).to(dtype)  # Whole numbers add up exactly.
     matrix = matrix.T if transposed else matrix
-    vector = torch.randn(matrix.size(1), dtype=dtype)
+    vector = torch.randint(-9, 9, matrix.shape[1:]).to(dtype)
     product = inductor._decompositions()[torch.ops.aten.mv.default](matrix, vector)
-    torch.testing.assert_close(product, matrix.double().mv(vector.double()).to(dtype))
+    assert torch.equal(product, (matrix * vector).sum(1))
 
 
 def empty_strided_cpu(shape):
