@@ -8,28 +8,20 @@ import os
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture import rolling
+from pyro_devguide.capture import rolling, tuning
 from pyro_devguide.capture.program import Graph, Program, Runner
 from pyro_devguide.capture.workspace import with_workspace
 
 _LONG_GRAPH = 600  # Operators.
 _LONGEST_GRAPH = 2500  # Compile time grows faster than the number of operators.
-_TINY_PRODUCT = 4096  # Multiplications. A call to BLAS costs more than they do.
-_CACHED_MATRIX = 1 << 18  # Elements: a megabyte of float32.
 _log = logging.getLogger("pyro_devguide")
-_OPTIONS = {
-    "fallback_random": True,  # Draws come from the same kernels as in a replay.
-    "size_asserts": False,  # Guards have checked the inputs already.
-    "alignment_asserts": False,
-    "cpp.min_chunk_size": 16384,  # Waking threads costs more than a small loop.
-}
 
 
 class Compilation:
@@ -70,7 +62,6 @@ def _missing_backend(devices: set[str]) -> str | None:
 
 def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:
     from torch._functorch import config as autograd_config
-    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     kernels: list[tuple[list, Any]] = []
@@ -79,50 +70,17 @@ def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:
         kernels.append((_signature(module.graph), compile_fx_inner(module, *args, **kwargs)))
         return kernels[-1][1]
 
-    known = config.get_config_copy()
-    options = {key: value for key, value in _OPTIONS.items() if key in known}
+    options, decompositions = tuning.options(graph.fx), tuning.decompositions()
     module, constants = _as_module(graph)
     signature, examples = _signature(module.graph), [*map(torch.empty_like, inputs), *constants]
     # A hit in the outer cache would skip `inner`. Inductor's own cache still holds the kernels.
     with autograd_config.patch(enable_autograd_cache=False):
-        function: Any = compile_fx(module, examples, inner, options, _decompositions())
+        function: Any = compile_fx(module, examples, inner, options, decompositions)
     if [each for each, _ in kernels] == [signature]:
         with suppress(Exception):  # The wrapper's form is no promise of torch's.
             if lean := with_workspace(kernels[0][1].current_callable):
                 return lambda tensors: lean(tensors + constants)
     return lambda tensors: function(*tensors, *constants)
-
-
-def _decompositions() -> dict[Any, Callable]:
-    """Inductor's own, except for matrix products on the CPU.
-
-    Tiny ones are spelt out, so that they fuse with the rest. Inductor spells out every product
-    with a vector, but its loop beats BLAS only in float32, and for ``x.T @ v`` only while ``x``
-    is in the cache: it reads the whole of ``x`` once for every sixteen columns.
-    """
-    from torch._inductor.decomposition import select_decomp_table
-
-    table, aten = select_decomp_table(), torch.ops.aten
-
-    def is_tiny(a: Tensor, b: Tensor) -> bool:
-        exact = a.dtype in (torch.float32, torch.float64)
-        return exact and a.is_cpu and a.size(0) * b.numel() <= _TINY_PRODUCT
-
-    def mm(a: Tensor, b: Tensor) -> Tensor:
-        return (a[:, :, None] * b).sum(1) if is_tiny(a, b) else table[aten.mm.default](a, b)
-
-    def addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
-        if is_tiny(a, b) and not factors:
-            return bias + mm(a, b)
-        return table[aten.addmm.default](bias, a, b, **factors)
-
-    def mv(a: Tensor, b: Tensor) -> Tensor:
-        loops_well = a.dtype is torch.float32 and (a.stride(1) == 1 or a.numel() <= _CACHED_MATRIX)
-        if a.is_cpu and not is_tiny(a, b) and not loops_well:
-            return (a @ b[:, None])[:, 0]
-        return table[aten.mv.default](a, b)
-
-    return {**table, aten.mm.default: mm, aten.addmm.default: addmm, aten.mv.default: mv}
 
 
 def _as_module(graph: Graph) -> tuple[fx.GraphModule, list[Tensor]]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pyro_devguide.capture import inductor
+from pyro_devguide.capture import tuning
 from pyro_devguide.capture.workspace import with_workspace
 from tests.support.graphs import assert_replays
 
@@ -23,7 +23,7 @@ def test_products_with_a_vector_are_right_in_every_layout(dtype, transposed):
     matrix = torch.randint(-9, 9, (20_000, 20)).to(dtype)  # Whole numbers add up exactly.
     matrix = matrix.T if transposed else matrix
     vector = torch.randint(-9, 9, matrix.shape[1:]).to(dtype)
-    product = inductor._decompositions()[torch.ops.aten.mv.default](matrix, vector)
+    product = tuning.decompositions()[torch.ops.aten.mv.default](matrix, vector)
     assert torch.equal(product, (matrix * vector).sum(1))
 
 

@@ -43,11 +43,39 @@ def two_rates():
     return model, ()
 
 
+def unrolled(turn, count):
+    def model():
+        rate, state = (
+            pyro.sample("rate", dist.Beta(2.0, 2.0)),
+            pyro.sample("u", dist.Beta(2.0, 2.0)),
+        )
+        for _ in range(count):
+            state = turn(state, rate)
+        pyro.sample("y", dist.Normal(state, 1.0), obs=torch.tensor(0.5))
+
+    return model, ()
+
+
+def logistic_growth():
+    """Inductor's defaults would write this out three times over at each turn."""
+    return unrolled(lambda u, rate: u + 0.1 * rate * u * (1 - u), 24)
+
+
+def correlated_doubles():
+    def model(y):
+        factor = pyro.sample("factor", dist.LKJCholesky(3, 2.0))
+        pyro.sample("y", dist.MultivariateNormal(torch.zeros(3), scale_tril=factor), obs=y)
+
+    return model, (torch.tensor([0.5, -1.0, 0.2], dtype=torch.float64),)
+
+
 @pytest.mark.parametrize(
     ("workload", "guide", "path"),
     [
         (lambda: workloads.wide(110), dg.AutoNormal, "by Inductor."),
         pytest.param(two_rates, gamma_guide, "by Inductor.", marks=pytest.mark.slow),
+        (logistic_growth, dg.AutoNormal, "by Inductor."),
+        (correlated_doubles, dg.AutoNormal, "by Inductor."),
         (lambda: workloads.recurrent(120), dg.AutoNormal, "stretch of a recurrence"),
     ],
 )
@@ -60,6 +88,11 @@ def test_compiled_and_replayed_steps_agree(workload, guide, path, monkeypatch):
     replayed, svi = losses(workload, guide=guide)
     assert "no C++ compiler" in svi.explain() and svi.compiled
     torch.testing.assert_close(compiled, replayed, rtol=1e-4, atol=0)
+
+
+def test_a_chain_that_would_hang_the_compiler_is_replayed():
+    _, svi = losses(lambda: unrolled(lambda u, rate: u * u, 40), steps=2)
+    assert svi.compiled and "too long to compile" in svi.explain()
 
 
 def test_a_compiler_that_gives_wrong_answers_is_not_used(monkeypatch):
