@@ -88,12 +88,14 @@ def decompositions() -> dict[Any, Callable]:
             return (a @ b[:, None])[:, 0]
         return table[aten.mv.default](a, b)
 
-    products = {aten.mm.default: mm, aten.addmm.default: addmm, aten.mv.default: mv}
-    extremes = {
+    return {
+        **table,
+        aten.mm.default: mm,
+        aten.addmm.default: addmm,
+        aten.mv.default: mv,
         aten.min.dim: partial(_extreme_flag, torch.all, torch.argmin),
         aten.max.dim: partial(_extreme_flag, torch.any, torch.argmax),
     }
-    return {**table, **products, **extremes}
 
 
 def _extreme_flag(

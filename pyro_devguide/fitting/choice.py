@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_devguide.fitting.data import Data
+from pyro_devguide.fitting.padding import padded
 from pyro_devguide.fitting.parameters import fresh
 from pyro_devguide.fitting.trainer import GuideTrainer, Trainer, initialise
 from pyro_devguide.fitting.whitened import WhitenedTrainer, is_plain_gaussian
@@ -25,6 +26,7 @@ def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None) -> Tra
     if guide is None and not data.survey.names("continuous"):
         guide = _no_latent_sites
     if guide is None or is_plain_gaussian(guide):
+        data.model = padded(data)
         return WhitenedTrainer(data, guide, elbo, particles)
 
     # A guide that holds the model must hold the minibatched one, if it sees any rows.
@@ -43,6 +45,8 @@ def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None) -> Tra
         # Parameters sized by the data must cover all the rows, not silently serve every batch.
         with torch.no_grad():
             initialise(guide, data)
+    if isinstance(guide, AutoGuide):  # Other guides can share the model's masks.
+        data.model = padded(data)
     return GuideTrainer(data, guide, elbo, particles, adapted)
 
 

@@ -17,6 +17,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide.calls import Program
+from pyro_devguide.fitting.masks import Mask
 from pyro_devguide.fitting.seeding import host_generators
 from pyro_devguide.guides.supports import bijection
 from pyro_devguide.placement import placed
@@ -33,6 +34,7 @@ class Site:
     event_dim: int
     plates: tuple[CondIndepStackFrame, ...]
     scaled: bool
+    masked: bool
 
     def axis(self, plate: CondIndepStackFrame) -> int | None:
         """The negative dimension of the value that runs over ``plate``, if it has one."""
@@ -132,7 +134,8 @@ class _Surveyor(Messenger):
         plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
         scaled = isinstance(msg["scale"], Tensor) or msg["scale"] != 1
         event_dim = len(getattr(msg["fn"], "event_shape", ()))
-        self.sites[msg["name"]] = Site(kind_of(msg), value.shape, event_dim, plates, scaled)
+        masked = Mask.of(msg) is not None
+        self.sites[msg["name"]] = Site(kind_of(msg), value.shape, event_dim, plates, scaled, masked)
         self.devices[value.device] = None
 
     def _pyro_post_param(self, msg: Any) -> None:

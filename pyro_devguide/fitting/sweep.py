@@ -118,7 +118,9 @@ class Hold(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["value"] is None and msg["name"] in self.values:
-            msg["value"], msg["done"] = self.values[msg["name"]], True
+            msg["value"] = self.values[msg["name"]]
+            # Enumeration passes over a site that is done, even one with an enumerated parent.
+            msg["done"] = site_is_subsample(msg) or "enumerate" in msg["infer"]
         elif self.redraw and msg["is_observed"] and kind_of(msg) == "observed":
             fn, observed = msg["fn"], torch.as_tensor(msg["value"])
             batch = observed.shape[: observed.dim() - len(fn.event_shape)]

@@ -165,6 +165,19 @@ def test_enumerated_sites_are_summed_out_and_drawn():
     assert (draws["kind"].mean(0) - weights @ (grid * one / likelihoods)).abs().max() < 0.03
 
 
+def test_an_enumerated_parent_of_a_continuous_site_is_drawn():
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            kind = pyro.sample("kind", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
+            level = pyro.sample("level", dist.Normal(kind, 1.0))
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    y = torch.tensor([-2.0, 0.5, 3.0])
+    odds = 0.3 / 0.7 * ((y**2 - (y - 1) ** 2) / 4).exp()
+    kind = dg.fit(model, y).draws(8000)["kind"]
+    assert (kind.mean(0) - odds / (1 + odds)).abs().max() < 0.03
+
+
 def test_enumerated_chain_has_pyros_loss_and_gradient():
     def chain(y):
         moves = pyro.sample("moves", dist.Dirichlet(torch.ones(3, 3)).to_event(1))

@@ -1,0 +1,32 @@
+"""Which entries of a site count."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pyro.distributions import MaskedDistribution
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch.distributions import Independent
+
+
+class Mask(NamedTuple):
+    """``kept`` runs over the batch of ``base``, whose last ``event_dim`` dimensions are summed."""
+
+    kept: Tensor
+    base: Any
+    event_dim: int
+
+    @classmethod
+    def of(cls, site: Any) -> Mask | None:
+        """The tensors from ``poutine.mask`` and ``.mask()`` together, if there are any."""
+        fn, event_dim = site["fn"], 0
+        kept = site["mask"] if isinstance(site["mask"], Tensor) else None
+        while isinstance(fn, Independent | MaskedDistribution | ExpandedDistribution):
+            if isinstance(fn, Independent):
+                event_dim += (count := fn.reinterpreted_batch_ndims)
+                kept = None if kept is None else kept.reshape(kept.shape + (1,) * count)
+            elif isinstance(fn, MaskedDistribution) and isinstance(fn._mask, Tensor):
+                kept = fn._mask if kept is None else kept & fn._mask
+            fn = fn.base_dist
+        return None if kept is None else cls(kept, fn, event_dim)
