@@ -50,6 +50,8 @@ def agree(
 
 def _excess(actual: Tensor, expected: Tensor, eps: float) -> float:
     """The largest difference among those that exceed the tolerance."""
+    if not expected.numel():
+        return 0.0
     actual, expected = actual.reshape(-1).double(), expected.reshape(-1).double()
     size = expected.abs().nan_to_num(0.0, 0.0)
     same = (actual == expected) | (actual.isnan() & expected.isnan())

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyro_devguide.capture import noise
@@ -61,4 +63,11 @@ def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
         pools[pool] = members
         laws.append((pool, law))
     outside = list(tape.inputs.items())[len(arguments) :]
-    return Batched(Plan(tape.nodes, tape.outputs, pools, ALL_PASSES), arguments, outside, laws)
+    plan = Plan(tape.nodes, tape.outputs, pools, ALL_PASSES, _invoke)
+    return Batched(plan, arguments, outside, laws)
+
+
+def _invoke(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if op is torch.ops.aten.binomial.default:  # Under vmap it warns unless its count is batched.
+        args = (args[0] + torch.zeros_like(args[1]), *args[1:])
+    return op(*args, **kwargs)

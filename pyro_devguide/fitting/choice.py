@@ -54,8 +54,9 @@ def _check_sites(data: Data, guide: Any) -> None:
     if guide is None and (discrete := data.survey.names("discrete")):
         raise ValueError(
             f"Site {discrete[0]!r} is discrete. If it has few possible values, add "
-            "infer={'enumerate': 'parallel'} to its pyro.sample and fit will sum it out. Otherwise "
-            "pass a guide that samples it, and fit will use score-function gradients."
+            "infer={'enumerate': 'parallel'} to its pyro.sample, or wrap the model in "
+            "config_enumerate, and fit will sum it out. Otherwise pass a guide that samples it, "
+            "and fit will use score-function gradients."
         )
     rows_unknown = data.noisy and not data.plates and not data.survey.given_indices
     if rows_unknown and data.local_sites() and (guide is None or isinstance(guide, AutoGuide)):

@@ -119,3 +119,16 @@ def test_sixty_thousand_sites_stack_in_order():
 def test_every_site_is_in_exactly_one_variable(names):
     groups = group_sites(dict.fromkeys(names, ()))
     assert sorted(name for each in groups.values() for name in each.members) == sorted(names)
+
+
+def test_binomial_replicates_are_drawn_quietly(capfd):
+    def model(y):
+        rate = pyro.sample("rate", dist.Beta(20.0, 20.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Binomial(10, rate), obs=y)
+
+    replicates = dg.fit(model, torch.tensor([3.0, 4.0, 2.0, 3.0])).predictive(4000)["y"]
+    exact = dist.BetaBinomial(32.0, 48.0, 10)
+    assert replicates.mean().item() == pytest.approx(exact.mean.item(), rel=0.02)
+    assert replicates.var().item() == pytest.approx(exact.variance.item(), rel=0.05)
+    assert capfd.readouterr().err == ""

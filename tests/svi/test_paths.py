@@ -241,3 +241,12 @@ print([w.category.__name__ for w in caught], round(losses[-1], 2))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.strip() == "['CaptureWarning'] 0.92", result.stderr
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_site_with_no_entries_is_captured():
+    def model(y):
+        pyro.sample("none", dist.Normal(0.0, 1.0).expand([0]).to_event(1))
+        normal_mean(y)
+
+    assert losses(lambda: (model, (Y,)), steps=2)[1].compiled
