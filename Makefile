@@ -15,11 +15,13 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: setup.cfg
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/installed: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
-.venv/installed-for-tests: .venv/installed
+.venv/installed-for-tests: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test]"
-	touch $@
+	touch $@ .venv/installed

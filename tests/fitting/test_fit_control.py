@@ -105,7 +105,12 @@ def test_seed_reproduces_a_run_and_spares_the_global_generators():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"guide": dg.AutoNormalMessenger}, {"batch_size": 4, "steps": 330}]
+    "options",
+    [
+        {},
+        {"guide": dg.AutoNormalMessenger},
+        pytest.param({"batch_size": 4, "steps": 330}, marks=pytest.mark.slow),
+    ],
 )
 def test_resuming_retraces_the_run(options):
     y, states = torch.linspace(-2, 3, 10), []

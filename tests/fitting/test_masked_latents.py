@@ -44,7 +44,14 @@ def assert_exact(result):
     assert result.reliable
 
 
-@pytest.mark.parametrize("model", [missing_values, masked_block, masked_event])
+@pytest.mark.parametrize(
+    "model",
+    [
+        missing_values,
+        pytest.param(masked_block, marks=pytest.mark.slow),
+        pytest.param(masked_event, marks=pytest.mark.slow),
+    ],
+)
 def test_the_posterior_and_evidence_are_those_of_the_seen_rows(model, device):
     assert_exact(dg.fit(model, Y.to(device), SEEN.to(device)))
 

@@ -114,6 +114,7 @@ def test_fit_stays_captured_and_finds_a_centre():
     assert_close(draws.std(0)[0], rows.new_full((4,), 0.25), atol=0.025, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_example_predicts_molecules_that_it_has_not_seen():
     model = runpy.run_path(ROOT / "examples/sparse_rbf.py")["radial_basis"]
     counts = scipy.sparse.load_npz(ROOT / "examples/data/freesolv_fingerprints.npz").toarray()

@@ -66,9 +66,9 @@ def fit_regression(loader=False, **options):
     ("options", "tolerance"),
     [
         ({}, 0.03),
-        ({"guide": OwnGaussian, "elbo": QUIET_ELBO}, 0.1),
+        pytest.param({"guide": OwnGaussian, "elbo": QUIET_ELBO}, 0.1, marks=pytest.mark.slow),
         ({"elbo": QUIET_ELBO}, 0.1),
-        ({"batch_size": 33}, 0.15),
+        pytest.param({"batch_size": 33}, 0.15, marks=pytest.mark.slow),
         pytest.param({"loader": True}, 0.2, marks=pytest.mark.slow),
     ],
     ids=["default", "guide", "elbo", "minibatches", "loader"],

@@ -94,6 +94,7 @@ def test_a_refusal_on_the_first_rank_ends_both(project, ranks):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_no_thread_of_the_group_outlives_python(tmp_path):
     """Such a thread aborts the process if it asks for the GIL."""
     (tmp_path / "script.py").write_text("""

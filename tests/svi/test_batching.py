@@ -89,10 +89,10 @@ def test_a_shared_matrix_is_never_copied_for_each_site():
     "options",
     [
         {},
-        {"baseline": {"use_decaying_avg_baseline": True}},
-        {"baseline": "leave_one_out", "num_particles": 2},
+        pytest.param({"baseline": {"use_decaying_avg_baseline": True}}, marks=pytest.mark.slow),
+        pytest.param({"baseline": "leave_one_out", "num_particles": 2}, marks=pytest.mark.slow),
         {"estimator": "gumbel_softmax"},
-        {"estimator": "disarm"},
+        pytest.param({"estimator": "disarm"}, marks=pytest.mark.slow),
     ],
 )
 def test_every_estimator_is_batched_and_finds_the_posterior(options):

@@ -74,8 +74,8 @@ def correlated_doubles():
     [
         (lambda: workloads.wide(110), dg.AutoNormal, "by Inductor."),
         pytest.param(two_rates, gamma_guide, "by Inductor.", marks=pytest.mark.slow),
-        (logistic_growth, dg.AutoNormal, "by Inductor."),
-        (correlated_doubles, dg.AutoNormal, "by Inductor."),
+        pytest.param(logistic_growth, dg.AutoNormal, "by Inductor.", marks=pytest.mark.slow),
+        pytest.param(correlated_doubles, dg.AutoNormal, "by Inductor.", marks=pytest.mark.slow),
         (lambda: workloads.recurrent(120), dg.AutoNormal, "stretch of a recurrence"),
     ],
 )
