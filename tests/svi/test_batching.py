@@ -28,7 +28,12 @@ def size(workload, count, guide=dg.AutoNormal):
 
 @pytest.mark.parametrize(
     ("workload", "count"),
-    [(workloads.wide, 20), (workloads.chain, 20), (workloads.ragged, 60), (workloads.mixed, 6)],
+    [
+        (workloads.wide, 20),
+        (workloads.chain, 20),
+        pytest.param(workloads.ragged, 60, marks=pytest.mark.slow),
+        pytest.param(workloads.mixed, 6, marks=pytest.mark.slow),
+    ],
 )
 def test_three_times_the_sites_take_no_more_operators(workload, count):
     assert size(workload, 3 * count) <= 1.1 * size(workload, count)

@@ -76,7 +76,12 @@ def correlated_doubles():
         pytest.param(two_rates, gamma_guide, "by Inductor.", marks=pytest.mark.slow),
         pytest.param(logistic_growth, dg.AutoNormal, "by Inductor.", marks=pytest.mark.slow),
         pytest.param(correlated_doubles, dg.AutoNormal, "by Inductor.", marks=pytest.mark.slow),
-        (lambda: workloads.recurrent(120), dg.AutoNormal, "stretch of a recurrence"),
+        pytest.param(
+            lambda: workloads.recurrent(120),
+            dg.AutoNormal,
+            "stretch of a recurrence",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_compiled_and_replayed_steps_agree(workload, guide, path, monkeypatch):
