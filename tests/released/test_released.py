@@ -1,0 +1,74 @@
+"""What release 0.1 (commit 2a91bca) offered and stored still works. Never regenerate ``v0.1``."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import program
+import pyro
+import pytest
+import torch
+from program import X, Y, regression
+
+import pyro_devguide as dg
+
+# The stored fits were cut short, and are opened as they are.
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_devguide.FitWarning")
+
+STORED = Path(__file__).parent / "v0.1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+def test_calls_still_bind():
+    now = program.signatures()
+    for name, before in EXPECTED["signatures"].items():
+        positional = [p[0] for p in before if p[1].startswith("POSITIONAL")]
+        assert [p[0] for p in now[name]][: len(positional)] == positional, name
+        named = {p[0] for p in before if not p[1].startswith("VAR")}
+        assert named <= {p[0] for p in now[name]}, name
+        required = [
+            {p[0] for p in ps if not p[2] and p[1][:3] != "VAR"} for ps in (now[name], before)
+        ]
+        assert required[0] <= required[1], name
+
+
+def test_config_keys_remain():
+    def keys(schema):
+        parts = [schema, *schema.get("$defs", {}).values()]
+        return {key for part in parts for key in part.get("properties", {})}
+
+    assert keys(EXPECTED["schema"]) <= keys(json.loads(program.command("schema")))
+
+
+@pytest.mark.parametrize("name", program.GUIDES)
+@pytest.mark.parametrize("form", ["pickle", "state"])
+def test_guides_open_and_train(name, form):
+    guide = torch.load(STORED / f"{name}.{form}.pt", weights_only=form == "state")
+    if form == "state":
+        state, guide = guide, getattr(dg, name)(regression)
+        guide.load_state_dict(state)
+    tolerance = 0.05 if name == "AutoIAFNormal" else 0.01  # A flow's median comes from draws.
+    assert guide.median(X, Y)["weights"].tolist() == pytest.approx(EXPECTED[name], abs=tolerance)
+    assert dg.SVI(regression, guide, pyro.optim.Adam({}), dg.Trace_ELBO()).step(X, Y) < 1e4
+
+
+@pytest.mark.parametrize("name", program.FITS)
+def test_fits_open_and_go_on(name):
+    result = dg.load_fit(STORED / f"{name}.fit.pt", regression, X, Y, **program.FITS[name])
+    assert [float(v) for v in result.losses] == pytest.approx(EXPECTED[name]["losses"])
+    median = result.guide.median(X, Y)["weights"].tolist()
+    assert median == pytest.approx(EXPECTED[name]["median"], abs=0.005)
+    longer = result.resume(steps=50)
+    assert longer.steps == 200
+    assert longer.draws(2000)["weights"].mean(0).tolist() == pytest.approx([0.5, 1.5], abs=0.1)
+
+
+def test_run_folder_resumes(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for folder in (tmp_path, tmp_path / "run"):
+        folder.chmod(0o755)
+    words = "run", "config.yaml", "fit.steps=200", "output=run", "--resume"
+    assert "resuming from step 100" in program.command(*words, cwd=tmp_path)
+    rows = list(csv.DictReader((tmp_path / "run/summary.csv").read_text().splitlines()))
+    assert float(rows[1]["mean"]) == pytest.approx(1.5, abs=0.1)
