@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from pyro_devguide.capture.tape import Uncapturable
+from pyro_devguide.capture.ir.tape import Uncapturable
 
 __all__ = ["Uncapturable", "batched"]
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import noise
-from pyro_devguide.capture.memory import span
-from pyro_devguide.capture.plan import Plan
-from pyro_devguide.capture.recorder import Recorder
-from pyro_devguide.capture.recording import collector_paused
-from pyro_devguide.capture.tape import ALL_PASSES, Input, Uncapturable, Value
+from pyro_devguide.capture.batch.plan import Plan
+from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Uncapturable, Value
+from pyro_devguide.capture.record import noise
+from pyro_devguide.capture.record.escapes import running
+from pyro_devguide.capture.record.memory import span
+from pyro_devguide.capture.record.recorder import Recorder
+from pyro_devguide.capture.record.recording import collector_paused
 from pyro_devguide.placement.rng import borrowed_generators
 
 
@@ -42,7 +43,7 @@ def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
     tensors = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]
     arguments = [recorder.memory.admit(t, Input(t), varies=True).base for t in tensors]
     try:
-        with borrowed_generators(), recorder.running():
+        with borrowed_generators(), running(recorder):
             outputs = function(*tensors)
         recorder.attempt(recorder.finish, outputs)
     finally:

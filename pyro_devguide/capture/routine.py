@@ -8,8 +8,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import agreement, inductor
-from pyro_devguide.capture.program import Program, Runner
+from pyro_devguide.capture import agreement
+from pyro_devguide.capture.backends import inductor
+from pyro_devguide.capture.backends.program import Program, Runner
 
 
 class Routine:

@@ -9,15 +9,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import agreement, cudagraph, inductor
-from pyro_devguide.capture.builder import Builder
-from pyro_devguide.capture.inputs import Bundle, Inputs
-from pyro_devguide.capture.memory import memory_order
-from pyro_devguide.capture.passes import fingerprint
-from pyro_devguide.capture.plan import Plan
-from pyro_devguide.capture.program import Program, Runner
-from pyro_devguide.capture.recording import Recording, collector_paused
-from pyro_devguide.capture.tape import Uncapturable, Value, Window
+from pyro_devguide.capture import agreement
+from pyro_devguide.capture.backends import cudagraph, inductor
+from pyro_devguide.capture.backends.program import Program, Runner
+from pyro_devguide.capture.batch.inputs import Bundle, Inputs
+from pyro_devguide.capture.batch.plan import Plan
+from pyro_devguide.capture.ir.builder import Builder
+from pyro_devguide.capture.ir.passes import fingerprint
+from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
+from pyro_devguide.capture.record.memory import memory_order
+from pyro_devguide.capture.record.recording import Recording, collector_paused
 from pyro_devguide.errors import first_line
 from pyro_devguide.placement.rng import borrowed_generators
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.interpose import interposer
+from pyro_devguide.capture.record.interpose import interposer
 from pyro_devguide.elbo import landing
 from pyro_devguide.elbo.accumulator import beside, total
 from pyro_devguide.elbo.baselines import (

@@ -13,7 +13,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_devguide.capture import interpose
+from pyro_devguide.capture.record import interpose
 from pyro_devguide.elbo import estimators
 from pyro_devguide.elbo.ancestry import Ancestry, union
 from pyro_devguide.elbo.costs import Plate

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from pyro_devguide.calls import tensors_among
-from pyro_devguide.capture import interpose
-from pyro_devguide.capture.origins import in_validation
+from pyro_devguide.capture.record import interpose
+from pyro_devguide.capture.record.origins import in_validation
 from pyro_devguide.elbo.ancestry import Ancestry, union
 
 _READS = {

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from pyro_devguide.capture import streams
+from pyro_devguide.capture.record import streams
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement.rng import generator_states, private_rng, seed_rng
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.guards import describe
+from pyro_devguide.capture.guards.watch import describe
 
 _BY_VALUE = (type(None), str, bytes, numbers.Number, range, torch.dtype, torch.device)
 _FLOATS = (float, np.floating)

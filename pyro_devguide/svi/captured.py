@@ -11,8 +11,8 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, agreement
-from pyro_devguide.capture.guards import Guards, hook_gauges
-from pyro_devguide.capture.passes import fingerprint
+from pyro_devguide.capture.guards.watch import Guards, hook_gauges
+from pyro_devguide.capture.ir.passes import fingerprint
 from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.placement.rng import borrowed_generators
 from pyro_devguide.svi import pace

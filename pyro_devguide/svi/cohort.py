@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
-from pyro_devguide.capture.memory import span
+from pyro_devguide.capture.batch.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
+from pyro_devguide.capture.record.memory import span
 from pyro_devguide.svi.rules import Rule, clipped
 
 

@@ -16,8 +16,8 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from pyro_devguide.capture.census import Census
-from pyro_devguide.capture.inputs import Bundle
+from pyro_devguide.capture.batch.inputs import Bundle
+from pyro_devguide.capture.guards.census import Census
 from pyro_devguide.svi.cohort import Cohort, Settings
 from pyro_devguide.svi.rules import RULES
 

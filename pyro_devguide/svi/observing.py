@@ -11,9 +11,9 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
-from pyro_devguide.capture.guards import Gauge, Slot
-from pyro_devguide.capture.reach import Reach, is_scratch
-from pyro_devguide.capture.recording import Recording
+from pyro_devguide.capture.guards.reach import Reach, is_scratch
+from pyro_devguide.capture.guards.watch import Gauge, Slot
+from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.svi.arguments import Call
 from pyro_devguide.svi.objective import Objective
 from pyro_devguide.svi.router import ParamLog, Router

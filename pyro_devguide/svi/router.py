@@ -15,8 +15,9 @@ from pyro.optim import PyroOptim
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from pyro_devguide.capture import Uncapturable, origins
-from pyro_devguide.capture.guards import torch_settings
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.guards.watch import torch_settings
+from pyro_devguide.capture.record import origins
 from pyro_devguide.errors import first_line
 from pyro_devguide.svi.arguments import Call
 from pyro_devguide.svi.objective import Objective

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyro_devguide.capture.tape import Passes
+from pyro_devguide.capture.ir.tape import Passes
 from tests.support.graphs import assert_replays
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pyro_devguide.capture import tuning
-from pyro_devguide.capture.workspace import with_workspace
+from pyro_devguide.capture.backends import tuning
+from pyro_devguide.capture.backends.workspace import with_workspace
 from tests.support.graphs import assert_replays
 
 allocated = []

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyro_devguide.capture import windows
+from pyro_devguide.capture.ir import windows
 
 CPU = torch.device("cpu")
 

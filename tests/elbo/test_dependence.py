@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyro import infer, poutine
 
 import pyro_devguide as dg
-from pyro_devguide.capture import interpose
+from pyro_devguide.capture.record import interpose
 from pyro_devguide.elbo.ancestry import Ancestry, union
 from pyro_devguide.elbo.costs import Cost
 from pyro_devguide.elbo.downstream import downstream_costs

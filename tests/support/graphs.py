@@ -2,9 +2,9 @@
 
 import torch
 
-from pyro_devguide.capture.recording import Recording
+from pyro_devguide.capture.ir.tape import ALL_PASSES
+from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.capture.step import Step
-from pyro_devguide.capture.tape import ALL_PASSES
 
 
 def capture(function, passes=ALL_PASSES, joint=False):

@@ -12,7 +12,7 @@ from pyro import infer
 
 import pyro_devguide as dg
 from benchmarks import workloads
-from pyro_devguide.capture import inductor
+from pyro_devguide.capture.backends import inductor
 from pyro_devguide.svi import BlockSVI, pace
 from tests.support import simdevice
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model

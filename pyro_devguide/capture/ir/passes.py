@@ -11,9 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_devguide.capture.builder import Builder
-from pyro_devguide.capture.restating import MANY_OPERANDS
-from pyro_devguide.capture.tape import CONCAT, OPERAND, Node, Passes, Tape, Value, Window, row_major
+from pyro_devguide.capture.ir.builder import MANY_OPERANDS, Builder
+from pyro_devguide.capture.ir.tape import (
+    CONCAT,
+    OPERAND,
+    Node,
+    Passes,
+    Tape,
+    Value,
+    Window,
+    row_major,
+)
 
 aten = torch.ops.aten
 _SLICE_GRADIENTS = (aten.select_backward.default, aten.slice_backward.default)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.tape import Uncapturable
+from pyro_devguide.capture.ir.tape import Uncapturable
 
 aten = torch.ops.aten
 

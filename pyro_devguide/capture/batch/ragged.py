@@ -9,16 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.tape import CONCAT, Node, Shape
-
-if TYPE_CHECKING:
-    from pyro_devguide.capture.operands import Operands, Results
+from pyro_devguide.capture.batch.operands import Operands, Results
+from pyro_devguide.capture.ir.tape import CONCAT, Node, Shape
 
 aten = torch.ops.aten
 _SUMS = {aten.sum.default, aten.sum.dim_IntList, aten.mv.default, aten.dot.default}

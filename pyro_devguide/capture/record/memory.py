@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pyro_devguide.capture.builder import Builder
-from pyro_devguide.capture.tape import Input, Shape, Uncapturable, Value, Window, row_major
-from pyro_devguide.capture.windows import positions
+from pyro_devguide.capture.ir.builder import Builder
+from pyro_devguide.capture.ir.tape import Input, Shape, Uncapturable, Value, Window, row_major
+from pyro_devguide.capture.ir.windows import positions
 
 aten = torch.ops.aten
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ import math
 import textwrap
 from collections.abc import Callable
 
-from pyro_devguide.capture.program import Runner
+from pyro_devguide.capture.backends.program import Runner
 
 _SMALL = 1 << 18  # Elements. Such a buffer is always kept.
 _LARGE_IN_ALL = 1 << 23  # Elements. Further large buffers are freed between uses.

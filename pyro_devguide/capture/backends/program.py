@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.plan import Plan
-from pyro_devguide.capture.recorder import Recorder
-from pyro_devguide.capture.tape import Input, Passes, Tape
+from pyro_devguide.capture.batch.plan import Plan
+from pyro_devguide.capture.ir.tape import Input, Passes, Tape
+from pyro_devguide.capture.record.recorder import Recorder
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 _UNBATCHED = Passes(flatten=False, batch=False)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.tape import CONCAT, OPERAND, Node, Passes, Shape, Tape, Value, Window
+from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Passes, Shape, Tape, Value, Window
 
 aten = torch.ops.aten
 
 Layout = tuple[Shape, torch.dtype, torch.device, Shape | None]  # The last is `Node.orders`'.
+MANY_OPERANDS = 8  # More than this are read as one stack.
 _COMPARED_UP_TO = 32  # Elements; larger constants are rarely repeated.
 
 

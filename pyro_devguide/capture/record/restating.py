@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import operators
-from pyro_devguide.capture.builder import Builder, Layout
-from pyro_devguide.capture.memory import Memory, span
-from pyro_devguide.capture.tape import OPERAND, Node, Value, Window
-
-if TYPE_CHECKING:
-    from pyro_devguide.capture.recorder import Recorder
+from pyro_devguide.capture.ir.builder import Builder, Layout
+from pyro_devguide.capture.ir.tape import OPERAND, Node, Value, Window
+from pyro_devguide.capture.record import operators
+from pyro_devguide.capture.record.memory import Memory, span
 
 aten = torch.ops.aten
-MANY_OPERANDS = 8
 _EXACT_AS_TENSORS = {torch.float32, torch.float64, torch.int64}
 
 
@@ -46,7 +43,7 @@ def lift_number(builder: Builder, node: Node, args: Sequence[Any], overload: Any
         node.operands = (operand, number) if place else (number, operand)
 
 
-def without_masks(recorder: Recorder, op: Any, args: tuple) -> tuple[Any, tuple]:
+def without_masks(recorder: AbstractContextManager, op: Any, args: tuple) -> tuple[Any, tuple]:
     """Replace boolean indices by the positions that they select, so that shapes are fixed."""
     if op.overloadpacket not in operators.INDEXED_BY_LIST:
         return op, args

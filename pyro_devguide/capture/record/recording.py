@@ -9,9 +9,10 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.guards import is_hooked
-from pyro_devguide.capture.recorder import Recorder
-from pyro_devguide.capture.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
+from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
+from pyro_devguide.capture.record.escapes import running
+from pyro_devguide.capture.record.hooks import hooks_set_aside, is_hooked
+from pyro_devguide.capture.record.recorder import Recorder
 from pyro_devguide.placement.rng import generator_states
 
 
@@ -25,18 +26,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-@contextmanager
-def _hooks_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    held = [(hooks, hooks.copy()) for leaf in leaves if (hooks := leaf._backward_hooks)]
-    for hooks, _ in held:
-        hooks.clear()  # In place, since autograd holds the same dict.
-    try:
-        yield
-    finally:
-        for hooks, entries in held:
-            hooks.update(entries)
 
 
 class Recording:
@@ -71,7 +60,7 @@ class Recording:
         for tensor in arguments:
             recorder.attempt(self._admit, tensor, any(tensor is v for v in varying))
         try:
-            with recorder.running():
+            with running(recorder):
                 self.loss = function()
         except Exception:
             recorder.memory.undo()
@@ -108,7 +97,7 @@ class Recording:
         }
         tensors = list(self.leaves.values())
         self.hooked = any(map(is_hooked, tensors))
-        with _hooks_set_aside(tensors), self._recorder.running() if self.joint else nullcontext():
+        with hooks_set_aside(tensors), running(self._recorder) if self.joint else nullcontext():
             self._differentiate(tensors)
         self._recorder.finish([self.loss, *(self.gradients.values() if self.joint else ())])
 

@@ -23,8 +23,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_devguide.capture.guards import Gauge, Slot, same
-from pyro_devguide.capture.origins import is_library
+from pyro_devguide.capture.guards.watch import Gauge, Slot, same
+from pyro_devguide.capture.record.origins import is_library
 
 MISSING = object()
 _LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Tensor, logging.Logger)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_devguide.capture.tape import Shape, row_major
+from pyro_devguide.capture.ir.tape import Shape, row_major
 
 Steps = list[tuple[str, tuple]]  # Tensor methods and their arguments, to be applied in turn.
 View = Callable[[Any], Any]

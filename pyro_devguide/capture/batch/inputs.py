@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import noise
-from pyro_devguide.capture.memory import span
-from pyro_devguide.capture.tape import Input, Tape, Uncapturable, Value
+from pyro_devguide.capture.ir.tape import Input, Tape, Uncapturable, Value
+from pyro_devguide.capture.record import noise
+from pyro_devguide.capture.record.memory import span
 
 MANY_TENSORS = 16  # More small tensors than this travel as one.
 SMALL_TENSOR = 4096  # Elements.

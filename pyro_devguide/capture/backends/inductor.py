@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture import rolling, tuning
-from pyro_devguide.capture.program import Graph, Program, Runner
-from pyro_devguide.capture.workspace import with_workspace
+from pyro_devguide.capture.backends import rolling, tuning
+from pyro_devguide.capture.backends.program import Graph, Program, Runner
+from pyro_devguide.capture.backends.workspace import with_workspace
 
 _LONG_GRAPH = 600  # Operators.
 _LONGEST_GRAPH = 2500  # Compile time grows faster than the number of operators.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.inputs import Inputs
-from pyro_devguide.capture.program import Program, Runner
+from pyro_devguide.capture.backends.program import Program, Runner
+from pyro_devguide.capture.batch.inputs import Inputs
 
 
 def applies(program: Program, tensors: Sequence[Tensor]) -> bool:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyro_devguide.capture.passes import pruned, use_counts
-from pyro_devguide.capture.tape import OPERAND, Input, Node, Tape, Value, Window
+from pyro_devguide.capture.ir.passes import pruned, use_counts
+from pyro_devguide.capture.ir.tape import OPERAND, Input, Node, Tape, Value, Window
 
 _SHORTEST = 48  # Nodes in a stretch; the longest has twice as many.
 _CONTEXT = 8  # Nodes that decide whether to cut before them.

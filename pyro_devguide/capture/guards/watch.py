@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.census import Census
+from pyro_devguide.capture.guards.census import Census
+from pyro_devguide.capture.record.hooks import is_hooked
 
 _TENSOR = "the memory, shape or requires_grad of a tensor"
 _LARGE = 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
@@ -85,10 +86,6 @@ def hook_gauges(leaves: Sequence[Tensor]) -> list[Gauge]:
     """For the first leaves only: with thousands, asking would cost more than the step."""
     name = "the hooks on a parameter"
     return [Gauge(is_hooked, t, is_hooked(t), name, False) for t in leaves[:_LARGE]]
-
-
-def is_hooked(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 class Guards:

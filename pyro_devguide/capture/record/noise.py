@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_devguide.capture import streams
-from pyro_devguide.capture.tape import Shape, Tape, Value
+from pyro_devguide.capture.ir.tape import Shape, Tape, Value
+from pyro_devguide.capture.record import streams
 
 aten = torch.ops.aten
 

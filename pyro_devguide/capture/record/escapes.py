@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_devguide.capture.tape import Uncapturable
-
-if TYPE_CHECKING:
-    from pyro_devguide.capture.recorder import Recorder
+from pyro_devguide.capture.ir.tape import Uncapturable
+from pyro_devguide.capture.record.recorder import Recorder
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
 # The dispatcher sees these too, except inside a constructor such as ``torch.Tensor([a, b])``.
@@ -30,7 +28,14 @@ _WATCHED = {*_READERS, *_PRINTERS, *_CONSTRUCTORS, *_REFUSED}
 _WATCHED |= {Tensor.register_hook, Tensor.__getitem__, torch.nn.functional.one_hot}
 
 
-class Escapes(TorchFunctionMode):
+@contextmanager
+def running(recorder: Recorder) -> Iterator[None]:
+    """Record the user's code in this block."""
+    with _Escapes(recorder), recorder:
+        yield
+
+
+class _Escapes(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import passes as rewrites
-from pyro_devguide.capture import ragged, schedule
-from pyro_devguide.capture.operands import Operands, Reader, Results
-from pyro_devguide.capture.operators import BATCH_BY_THEMSELVES
-from pyro_devguide.capture.tape import CONCAT, Node, Passes, Value, Window
+from pyro_devguide.capture.batch import ragged, schedule
+from pyro_devguide.capture.batch.operands import Operands, Reader, Results
+from pyro_devguide.capture.ir import passes as rewrites
+from pyro_devguide.capture.ir.tape import CONCAT, Node, Passes, Value, Window
+from pyro_devguide.capture.record.operators import BATCH_BY_THEMSELVES
 
 Instruction = Callable[[Results], Sequence[Any]]
 

@@ -6,19 +6,14 @@ why and steps aside, so the result can still serve as an eager step.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import noise, operators, origins, restating, streams
-from pyro_devguide.capture.builder import Builder, Layout
-from pyro_devguide.capture.escapes import Escapes
-from pyro_devguide.capture.memory import Memory, memory_order, storage_address
-from pyro_devguide.capture.operators import Kind
-from pyro_devguide.capture.tape import (
+from pyro_devguide.capture.ir.builder import MANY_OPERANDS, Builder, Layout
+from pyro_devguide.capture.ir.tape import (
     OPERAND,
     Input,
     Node,
@@ -29,6 +24,9 @@ from pyro_devguide.capture.tape import (
     Value,
     Window,
 )
+from pyro_devguide.capture.record import noise, operators, origins, restating, streams
+from pyro_devguide.capture.record.memory import Memory, memory_order, storage_address
+from pyro_devguide.capture.record.operators import Kind
 
 aten = torch.ops.aten
 Finish = Callable[[Any], object]  # Takes the operator's result.
@@ -52,11 +50,6 @@ class Recorder(noise.Interceptor):
         self.paused = False
         self._closed = closed
         self._handlers = {kind: getattr(self, f"_on_{kind.name.lower()}") for kind in Kind}
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with Escapes(self), self:
-            yield
 
     def finish(self, outputs: Sequence[Tensor]) -> Tape:
         """Close the tape, or raise what spoiled it."""
@@ -156,7 +149,7 @@ class Recorder(noise.Interceptor):
                 None if r is None or layout is None else self.builder.constant(_folded(node, r))
                 for r, layout in zip(results, layouts, strict=True)
             ]
-        if len(node.operands) > restating.MANY_OPERANDS:
+        if len(node.operands) > MANY_OPERANDS:
             return restating.as_concat(self.builder, node, layouts)
         return self.builder.node(node, layouts)
 

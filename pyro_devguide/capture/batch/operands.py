@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_devguide.capture import windows
-from pyro_devguide.capture.schedule import SMALLEST_BATCH
-from pyro_devguide.capture.tape import Value, Window
+from pyro_devguide.capture.ir import windows
+from pyro_devguide.capture.ir.tape import Value, Window
 
 Results = dict[Any, Any]  # Tensors by value, and windows that were cut already.
 Reader = Callable[[Results], Any]
+SMALLEST_BATCH = 4
 _LARGEST_UNBOUND = 4096  # Elements.
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyro_devguide.capture import noise
-from pyro_devguide.capture.tape import CONCAT, Uncapturable
+from pyro_devguide.capture.ir.tape import CONCAT, Uncapturable
+from pyro_devguide.capture.record import noise
 
 aten = torch.ops.aten
 

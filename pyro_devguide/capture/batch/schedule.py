@@ -12,11 +12,11 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
-from pyro_devguide.capture import ragged
-from pyro_devguide.capture.operators import can_be_batched
-from pyro_devguide.capture.tape import CONCAT, Node, Value
+from pyro_devguide.capture.batch import ragged
+from pyro_devguide.capture.batch.operands import SMALLEST_BATCH
+from pyro_devguide.capture.ir.tape import CONCAT, Node, Value
+from pyro_devguide.capture.record.operators import can_be_batched
 
-SMALLEST_BATCH = 4
 _PILE = 16  # This many like nodes run at once, even if some could wait for more.
 _LARGE_OPERAND = 256  # Elements. Such an operand is not copied for each node that shares it.
 _LARGE_RESULT = 1 << 16  # Elements. The arithmetic of such a node dwarfs its overhead.

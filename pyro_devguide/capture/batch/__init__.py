@@ -1,0 +1,1 @@
+"""Turns a tape into torch code with one call for each batch of like operators."""

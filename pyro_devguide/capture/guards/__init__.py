@@ -1,0 +1,1 @@
+"""Notices when the state that a graph was recorded in has changed."""

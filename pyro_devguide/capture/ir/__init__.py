@@ -1,0 +1,1 @@
+"""The tape that a recording writes, and the rewrites of it."""

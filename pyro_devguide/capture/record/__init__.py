@@ -1,0 +1,1 @@
+"""Runs a function once and writes its operators on a tape."""
