@@ -29,6 +29,67 @@ def logistic(rows=2000, columns=20):
     return model, (x, (x[:, 0] > torch.randn(rows)).float())
 
 
+def counts(rows=600, groups=40):
+    """Correlated group effects under a negative binomial: indexing, solves and gamma functions."""
+
+    def model(group, x, y):
+        spreads = pyro.sample("spreads", dist.HalfNormal(torch.ones(2)).to_event(1))
+        factor = spreads[:, None] * pyro.sample("correlation", dist.LKJCholesky(2, 2.0))
+        dispersion = pyro.sample("dispersion", dist.Gamma(2.0, 0.5))
+        with pyro.plate("groups", groups):
+            lines = pyro.sample("lines", dist.MultivariateNormal(torch.zeros(2), scale_tril=factor))
+        with pyro.plate("rows", rows):
+            logits = lines[group, 0] + lines[group, 1] * x
+            pyro.sample("y", dist.NegativeBinomial(dispersion, logits=logits), obs=y)
+
+    y = torch.poisson(torch.full((rows,), 3.0))
+    return model, (torch.randint(groups, (rows,)), torch.randn(rows), y)
+
+
+def mixture(rows=1000, components=3):
+    """Normal components with weights on a simplex, and the assignments summed out."""
+
+    def model(y):
+        weights = pyro.sample("weights", dist.Dirichlet(torch.ones(components)))
+        with pyro.plate("components", components):
+            means = pyro.sample("means", dist.Normal(0.0, 5.0))
+            spreads = pyro.sample("spreads", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("rows", rows):
+            blend = dist.MixtureSameFamily(dist.Categorical(weights), dist.Normal(means, spreads))
+            pyro.sample("y", blend, obs=y)
+
+    return model, (torch.randn(rows) + 3 * torch.randint(components, (rows,)),)
+
+
+def network(rows=5000, batch=64):
+    """A Bayesian classifier with one hidden layer, on minibatches."""
+
+    def model(x, y):
+        first = pyro.sample("first", dist.Normal(torch.zeros(20, 32), 0.3).to_event(2))
+        second = pyro.sample("second", dist.Normal(torch.zeros(32, 5), 0.3).to_event(2))
+        with pyro.plate("rows", rows, subsample_size=batch) as some:
+            logits = (x[some] @ first).tanh() @ second
+            pyro.sample("y", dist.Categorical(logits=logits), obs=y[some])
+
+    x = torch.randn(rows, 20)
+    return model, (x, x[:, :5].argmax(1))
+
+
+def smoothing(steps=500):
+    """Exponential smoothing: a recurrence on scalars, with one site for all the observations."""
+
+    def model(y):
+        share = pyro.sample("share", dist.Beta(2.0, 2.0))
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))
+        levels = [torch.zeros(())]
+        for t in range(steps - 1):
+            levels.append(share * y[t] + (1 - share) * levels[-1])
+        with pyro.plate("time", steps):
+            pyro.sample("y", dist.Normal(torch.stack(levels), noise), obs=y)
+
+    return model, (torch.randn(steps).cumsum(0) / 10,)
+
+
 def wide(groups=1000):
     """A hierarchical model written as a loop, with two sites a group."""
 

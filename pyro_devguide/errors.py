@@ -6,5 +6,9 @@ INVALID = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
 """What a model raises at a bad value, which another draw or point may not have."""
 
 
+class FitWarning(UserWarning):
+    """The fit may be far from the posterior."""
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]

@@ -1,11 +1,11 @@
 """Options, markers and the ``device`` fixture that every contract test shares."""
 
+import os
 import signal
 
 import pyro
 import pytest
 import torch
-import torch._inductor.config  # It reads CXX once, which must come before any test replaces it.
 from hypothesis import HealthCheck, settings
 
 from tests.support import simdevice
@@ -14,6 +14,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+# Our own bugs must fail a test, not send it down a slower path. Child processes inherit this.
+os.environ["PYRO_DEVGUIDE_STRICT"] = "1"
 
 # A shell's background job ignores Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -47,10 +50,26 @@ def fresh_pyro_state():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Compiled code is kept out of the user's cache, and shared between workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
+        yield
+
+
 @pytest.fixture
 def no_compiler(monkeypatch):
-    """Captured steps are replayed, which spares the seconds that each compile takes."""
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    """Captured steps are replayed."""
+    monkeypatch.setenv("CC", "no-such-compiler")
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Unexpected errors lead to a slower path, as they do for users."""
+    monkeypatch.delenv("PYRO_DEVGUIDE_STRICT")
 
 
 @pytest.fixture

@@ -7,12 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from pyro_devguide.capture.ir.tape import Tape
+
 _NUDGES = 4
 
 
 def precision(dtypes: Iterable[torch.dtype]) -> float:
     """The rounding error of the coarsest floating-point type."""
     return max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0.0)
+
+
+def precision_of(tape: Tape) -> float:
+    return precision({v.dtype for node in tape.nodes for v in node.outputs if v is not None})
 
 
 def agree(

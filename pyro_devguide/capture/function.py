@@ -1,74 +1,197 @@
-"""Batches a function of tensors, for callers that differentiate or vmap it themselves."""
+"""A recorded function that runs on the best back end which has proved itself."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.batch.plan import Plan
-from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Uncapturable, Value
-from pyro_devguide.capture.record import noise
-from pyro_devguide.capture.record.escapes import running
-from pyro_devguide.capture.record.memory import span
-from pyro_devguide.capture.record.recorder import Recorder
-from pyro_devguide.capture.record.recording import collector_paused
+from pyro_devguide.capture import agreement
+from pyro_devguide.capture.backends.base import BAD_VALUE, Backend, Compilation, Unavailable
+from pyro_devguide.capture.backends.inductor import InductorCompilation
+from pyro_devguide.capture.backends.native import backend as native
+from pyro_devguide.capture.backends.program import Program
+from pyro_devguide.capture.backends.replay import Replay
+from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
+from pyro_devguide.capture.batch.inputs import Inputs
+from pyro_devguide.capture.ir.tape import ALL_PASSES
+from pyro_devguide.capture.record.recording import collector_paused, record
+from pyro_devguide.capture.strict import excuse
 from pyro_devguide.placement.rng import borrowed_generators
 
+Result = tuple[Sequence[Tensor], Tensor]
+"""The outputs, and whether they are valid."""
 
-@dataclass(frozen=True)
-class Batched:
-    """A recorded function. Frozen, so that guards do not walk its plan."""
-
-    plan: Plan
-    arguments: Sequence[Value]
-    outside: Sequence[tuple[Value, Input]]
-    noise: Sequence[tuple[Value, tuple]]
-
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        feed = dict(zip(self.arguments, tensors, strict=True))
-        for value, (tensor, part) in self.outside:
-            feed[value] = span(tensor if part is None else part(tensor))
-        for value, law in self.noise:
-            feed[value] = noise.fresh(law, value.shape, value.dtype, value.device)
-        return tuple(self.plan.run(feed))
+_Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+_NOISE_AT_ONCE = 1 << 16  # Elements.
 
 
-@collector_paused()
-def record(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> Batched:
-    recorder = Recorder(ALL_PASSES)
-    tensors = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]
-    arguments = [recorder.memory.admit(t, Input(t), varies=True).base for t in tensors]
-    try:
-        with borrowed_generators(), running(recorder):
-            outputs = function(*tensors)
-        recorder.attempt(recorder.finish, outputs)
-    finally:
-        recorder.memory.undo()
-    tape = recorder.tape
-    if recorder.failure is not None:
-        raise Uncapturable(str(recorder.failure)) from recorder.failure
-    if tape.branch_varies:
-        raise Uncapturable(f"it branches on a value ({tape.branch})")
-    if tape.writes:
-        raise Uncapturable("it changes a tensor from outside in place")
-    if recorder.hides_gradients and any(window.carries_gradient for window in tape.outputs):
-        raise Uncapturable("it has a custom gradient")
-
-    pools, laws = {}, []
-    for law, members in noise.pooled(tape):
-        pool = Value((sum(value.size for value in members),), members[0].dtype, members[0].device)
-        pools[pool] = members
-        laws.append((pool, law))
-    outside = list(tape.inputs.items())[len(arguments) :]
-    plan = Plan(tape.nodes, tape.outputs, pools, ALL_PASSES, _invoke)
-    return Batched(plan, arguments, outside, laws)
+class Disagreement(Exception):
+    """A graph did not reproduce what it was made from."""
 
 
-def _invoke(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if op is torch.ops.aten.binomial.default:  # Under vmap it warns unless its count is batched.
-        args = (args[0] + torch.zeros_like(args[1]), *args[1:])
-    return op(*args, **kwargs)
+class CapturedFunction:
+    """Tensors in, ``(outputs, valid)`` out.
+
+    ``valid`` is false where the recorded code would have failed validation, met an index out of
+    range or taken another branch. Such a run changes nothing, and its outputs mean nothing. Other
+    tensors that the code read are read live, and noise is drawn afresh. Python state is not
+    followed: that is for guards.
+
+    Runs are replayed until `compile` succeeds; ``obstacle`` says why it did not.
+    """
+
+    def __init__(self, graph: BatchedGraph, eps: float) -> None:
+        self.graph, self.inputs, self.eps = graph, graph.inputs, eps
+        self.compiled = False
+        self.obstacle: str | None = None
+
+    @staticmethod
+    @collector_paused()
+    def record(function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> CapturedFunction:
+        """Capture ``function(*examples)``, or raise `Uncapturable`."""
+        tape, arguments = record(function, examples)
+        graph = BatchedGraph(tape, Inputs(tape, arguments), tape.outputs, ALL_PASSES)
+        return CapturedFunction(graph, agreement.precision_of(tape))
+
+    def __call__(self, *arguments: Tensor) -> Result:
+        self.inputs.load(arguments)
+        return self.run()
+
+    def run(self) -> Result:
+        """Run on the arguments that were loaded last. The next run may overwrite the result."""
+        inputs, backend = self.inputs, self.backend
+        inputs.draw()
+        try:
+            *outputs, valid = backend(inputs.tensors)
+        except BAD_VALUE:
+            *outputs, valid = self._failure
+        inputs.store()
+        return outputs, valid
+
+    def repeat(self, count: int) -> Result:
+        """Like ``count`` calls of `run`, with the results stacked and no wait for the device."""
+        results = self._room_for(count)
+        size = max(1, _NOISE_AT_ONCE // max(self.inputs.noise_size, 1))
+        try:
+            for start in range(0, count, size):
+                part = results if count <= size else [t[start : start + size] for t in results]
+                self._fill(part, self.inputs.noise_rows(len(part[0])))
+        finally:
+            self.inputs.store()
+        return results[:-1], results[-1]
+
+    def map(
+        self, count: int, own: Sequence[Tensor], shared: Sequence[Tensor], independent: bool
+    ) -> Result:
+        """``count`` results at once, by torch code that can be differentiated and recorded.
+
+        The arguments are a row of each of ``own``, and then ``shared``. Rows have noise of their
+        own if they are ``independent``. The function must write to no tensor from outside.
+        """
+        noise = list(self.inputs.noise_rows(count if independent else 1).values())
+        rows, common = (noise, []) if independent else ([], [each[0] for each in noise])
+
+        def one(_: Tensor, arguments: Sequence[Tensor], draws: Sequence[Tensor]) -> list[Tensor]:
+            outputs, valid, _changes = self.graph(
+                [*self.inputs.live([*arguments, *shared]), *draws, *common]
+            )
+            return [*outputs, valid]
+
+        sized = torch.empty(count, 0)  # There may be no other rows.
+        if count == 1:
+            results = [t[None] for t in one(sized, [t[0] for t in own], [t[0] for t in rows])]
+        else:
+            randomness = "different" if independent else "same"
+            results = torch.vmap(one, randomness=randomness)(sized, list(own), rows)
+        return results[:-1], results[-1]
+
+    @cached_property
+    def program(self) -> Program:
+        with borrowed_generators(), collector_paused():
+            return Program(self._run_batched, self.inputs.tensors)
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        if native.covers(self.program.tape):
+            return native.NativeCompilation(self.program)
+        return InductorCompilation(self.program, [slot for slot, _ in self.inputs.fetches])
+
+    @cached_property
+    def backend(self) -> Backend:
+        replay = Replay(self.program.tape)
+        self._check(replay, self._trial(self._run_batched))
+        return replay
+
+    @collector_paused()
+    def compile(self) -> None:
+        """Move to a faster back end. On a fault, stay and note why."""
+        compilation = self.compilation
+        try:
+            expected = self._trial(vars(self).get("backend", self._run_batched))
+        except BAD_VALUE:
+            return
+        if not expected[len(self.program.tape.outputs) - 1]:
+            return  # A run that is not valid proves little. A later one will serve.
+        try:
+            for backend in compilation.backends(self.inputs.tensors):
+                self._check(backend, expected)
+                self.backend, self.compiled = backend, True
+        except Unavailable as error:
+            self.obstacle = str(error)
+        except Exception as error:
+            self.obstacle = excuse(error)
+
+    def _evaluate(self, tensors: Sequence[Tensor]) -> Evaluation:
+        """What a run computes. Subclasses add to it."""
+        return self.graph(tensors)
+
+    def _sensitive(self) -> list[Tensor]:
+        """The inputs whose rounding can explain a difference between back ends."""
+        return []
+
+    def _run_batched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        outputs, valid, changes = self._evaluate(tensors)
+        with torch.no_grad():
+            kept = [torch.where(valid.to(old.device), new, old) for old, new in changes]
+            for (old, _), new in zip(changes, kept, strict=True):
+                old.detach().copy_(new)
+        return [*outputs, valid]
+
+    def _room_for(self, count: int) -> list[Tensor]:
+        return [t.new_empty((count, *t.shape)) for t in self._failure]
+
+    def _fill(self, results: Sequence[Tensor], rows: Mapping[int, Tensor]) -> None:
+        run, backend, count = 0, self.backend, len(results[0])
+        while (run := backend.repeat(self.inputs.tensors, rows, results, run)) < count:
+            for result, failed in zip(results, self._failure, strict=True):
+                result[run] = failed
+            run += 1
+
+    @cached_property
+    def _failure(self) -> list[Tensor]:
+        """What stands for the results of a run that raised an error."""
+        return [
+            torch.full(
+                (), math.nan if v.dtype.is_floating_point else 0, dtype=v.dtype, device=v.device
+            ).expand(shape)
+            for v, shape, *_ in self.program.tape.outputs
+        ]
+
+    def _check(self, backend: Backend, expected: Sequence[Tensor]) -> None:
+        if not agreement.agree(lambda: self._trial(backend), expected, self._sensitive(), self.eps):
+            raise Disagreement(f"the graph gave another result when {backend.description}")
+
+    def _trial(self, runner: _Runner) -> list[Tensor]:
+        """All that a run returns and writes. The run is then taken back."""
+        written = [self.inputs.tensors[i] for i in self.program.written]
+        originals = [tensor.clone() for tensor in written]
+        try:
+            with borrowed_generators():
+                return [t.detach().clone() for t in (*runner(self.inputs.tensors), *written)]
+        finally:
+            for tensor, original in zip(written, originals, strict=True):
+                tensor.copy_(original)

@@ -16,9 +16,10 @@ import pyro
 import torch
 from pyro.optim import PyroOptim
 
+from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting import checkpoint
 from pyro_devguide.fitting.choice import trainer_for
-from pyro_devguide.fitting.diagnostics import FitWarning, diagnose
+from pyro_devguide.fitting.diagnostics import diagnose
 from pyro_devguide.fitting.minibatch import source
 from pyro_devguide.fitting.progress import progress_bar
 from pyro_devguide.fitting.result import FitResult

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import pyro
@@ -21,7 +21,7 @@ from pyro_devguide.fitting.data import Data, Part
 from pyro_devguide.fitting.estimators import default_elbo
 from pyro_devguide.fitting.survey import init_to_origin
 from pyro_devguide.fitting.sweep import Collect, watched
-from pyro_devguide.fitting.vectorized import Vectorized, elements_saved
+from pyro_devguide.fitting.vectorized import Vectorized, elements_saved, voided
 from pyro_devguide.guides import AutoContinuous
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.rng import private_rng
@@ -73,10 +73,30 @@ class Density:
 
     def __call__(self, points: Tensor) -> Tensor:
         """The density at each row."""
-        # A model's own noise, such as dropout's, would leave the ranks' generators out of step.
-        with private_rng(*self.data.survey.devices) if self.data.sharding else nullcontext():
+        with self._same_noise_on_all_ranks():
             terms = [weight * self.on_part(points, part)[0] for weight, part in self.sample]
         return torch.stack(terms).sum(0) / self._coverage
+
+    def value_and_grad(self, points: Tensor, elements: int) -> tuple[Tensor, Tensor]:
+        """The density at each row and its gradient. One row takes about ``elements`` numbers."""
+        try:
+            with self._same_noise_on_all_ranks():
+                terms = [
+                    [weight * each for each in self.many.value_and_grad(points, part, elements)]
+                    for weight, part in self.sample
+                ]
+        except INVALID:
+            if len(points) == 1:
+                return points.new_full((1,), torch.nan), torch.full_like(points, torch.nan)
+            rows = [self.value_and_grad(row, elements) for row in points.split(1)]
+            values, gradients = (
+                torch.cat([t.to(points) for t in each]) for each in zip(*rows, strict=True)
+            )
+        else:
+            values, gradients = (
+                torch.stack(each).sum(0) / self._coverage for each in zip(*terms, strict=True)
+            )
+        return values, gradients
 
     def share(self) -> Density:
         """The same on this rank's rows. Calling it gives a term, which the ranks must add up."""
@@ -95,7 +115,8 @@ class Density:
     def on_part(self, points: Tensor, part: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Each row's density and watched values; NaN where the model has no density."""
         try:
-            return self.many(len(points), [points], part)
+            (log_p, values), valid = self.many(len(points), [points], part)
+            return voided(log_p, valid), values
         except INVALID:
             if len(points) == 1:
                 return points.new_full((1,), torch.nan), points.new_full(
@@ -145,6 +166,10 @@ class Density:
         first = [centre + 0.001 * jitter[1], 0.05 * jitter[2]]
         wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]
         return torch.stack(first + wider)
+
+    def _same_noise_on_all_ranks(self) -> AbstractContextManager:
+        """A model's own noise, such as dropout's, would leave the ranks' generators out of step."""
+        return private_rng(*self.data.survey.devices) if self.data.sharding else nullcontext()
 
     def _unpacker(self, init: Program) -> Unpacker:
         def tolerant(site: Any) -> Tensor:

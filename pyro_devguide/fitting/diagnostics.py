@@ -25,10 +25,6 @@ _RICHER = (
 Weighed = tuple[Tensor, Tensor]
 
 
-class FitWarning(UserWarning):
-    """The fit may be far from the posterior."""
-
-
 class Diagnosis(NamedTuple):
     elbo: float
     pareto_k: float

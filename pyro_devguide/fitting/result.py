@@ -32,6 +32,7 @@ class FitResult:
         guide: the trained guide.
         losses: each step's loss, on the CPU; NaN where the step was skipped.
         steps: the number of steps taken.
+        backend: what ran the last of them: "native", "inductor", "cuda-graph", "replay" or "eager".
         converged: whether the guide had stopped changing.
         interrupted: whether Ctrl-C or a callback ended the fit.
         elbo: an estimate of the final ELBO, a lower bound on the log evidence.
@@ -51,6 +52,7 @@ class FitResult:
         self.guide = run.trainer.guide
         self.losses: Tensor = run.losses()
         self.steps: int = run.step
+        self.backend: str | None = run.backend
         self.converged: bool = run.schedule.converged
         self.interrupted: bool = run.stopped
         self.elbo, self.pareto_k, self.problems = diagnosis

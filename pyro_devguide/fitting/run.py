@@ -51,6 +51,8 @@ class Run:
         """The number of steps taken so far."""
         self.checked_loss = math.nan
         """The mean loss of the last whole round."""
+        self.backend: str | None = None
+        """What ran the latest step."""
         self.stopped = False
         self._round_start = 0
         self._good_losses = torch.zeros(0, dtype=torch.float64, device="cpu")
@@ -88,7 +90,7 @@ class Run:
             count = min(next_snapshot - self.step, limit - self.step, _LONGEST_BLOCK)
             with self.streams("steps", self.step, torch_only=data.recordable):
                 self._round_losses.append(data.take(self.svi, self.step, count))
-            self.step += count
+            self.step, self.backend = self.step + count, self.svi.backend
             if self.step == next_snapshot:
                 self.monitor.snapshot()
                 if len(self.monitor.snapshots) >= BLOCKS:
@@ -112,6 +114,7 @@ class Run:
         return checkpoint.pack(
             seed=self.streams.seed,
             step=self.step,
+            backend=self.backend,
             round_start=self._round_start,
             losses=self.losses(),
             good_losses=self._good_losses,
@@ -127,6 +130,7 @@ class Run:
         self.monitor.load_state_dict(state["monitor"])
         self.schedule = Schedule(**state["schedule"])
         self.step, self._round_start = state["step"], state["round_start"]
+        self.backend = state.get("backend")  # Release 0.1 did not store it.
         self._good_losses = state["good_losses"]
         self._past_losses = [state["losses"][: self._round_start]]
         self._round_losses = [state["losses"][self._round_start :]]

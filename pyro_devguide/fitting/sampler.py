@@ -16,7 +16,7 @@ from pyro_devguide.fitting.data import Data
 from pyro_devguide.fitting.estimators import default_elbo
 from pyro_devguide.fitting.survey import LATENT
 from pyro_devguide.fitting.sweep import Collect, Hold, Sweep, Values, full_shape, watched
-from pyro_devguide.fitting.vectorized import chunks
+from pyro_devguide.fitting.vectorized import chunks, voided
 from pyro_devguide.placement import placed_pair
 
 
@@ -69,8 +69,8 @@ class Sampler:
         sweep, log_weights, values = self._sweep(self._run_weight), [], []
         for size in chunks(count, self.elements):
             total: Any = 0.0
-            for part, found in sweep(size):
-                total = total + part.weight * found["log_weight"].cpu().double()
+            for part, found, valid in sweep(size):
+                total = total + part.weight * voided(found["log_weight"], valid).cpu().double()
             log_weights.append(total)
             values.append(found["values"].cpu().double())
         return torch.cat(log_weights), torch.cat(values)

@@ -16,6 +16,7 @@ from pyro_devguide.fitting.density import Density
 from pyro_devguide.fitting.gaussian import Anchor, Gaussian
 from pyro_devguide.fitting.lbfgs import Objective, minimise
 from pyro_devguide.fitting.parameters import assign, flatten
+from pyro_devguide.fitting.vectorized import CHUNK_ELEMENTS
 
 DENSE_LIMIT = 500
 """The most latent values for which a square matrix is ever formed."""
@@ -102,12 +103,10 @@ class Search:
         self.gaussian.absorb()
 
     def _potential(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = [], []
-        for chunk in points.detach().split(self.width):
-            potential = -self.log_density(chunk.requires_grad_())
-            values.append(potential.detach())
-            gradients += _gradients(potential.sum(), [chunk])
-        return self._total(torch.cat(values).to(points)), self._total(torch.cat(gradients))
+        elements = CHUNK_ELEMENTS // self.width
+        chunks = (self.log_density.value_and_grad(c, elements) for c in points.split(self.width))
+        values, gradients = (-torch.cat(each).to(points) for each in zip(*chunks, strict=True))
+        return self._total(values), self._total(gradients)
 
     def _polish(self, point: Tensor) -> Mode:
         """Alternate whitening and descent, until the point stays put or the ELBO turns down."""

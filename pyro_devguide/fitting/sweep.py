@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
+from pyro_devguide.capture.record import origins
+from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.data import Data, Part
 from pyro_devguide.fitting.survey import Site, kind_of
 from pyro_devguide.fitting.vectorized import Vectorized, chunks
@@ -35,6 +38,7 @@ class Sweep:
         self.data, self.guide, self.run = data, guide, run
         self._held: list[str] = []
         self._names: list[str] = []
+        self._latest: Sequence[Tensor] = ()  # The values that the latest part held fixed.
         record &= data.recordable
         self._globals = Vectorized(self._draw_globals, independent=True, recordable=record)
         self._parts = Vectorized(self._run_part, independent=True, recordable=record)
@@ -43,29 +47,38 @@ class Sweep:
     def recorded(self) -> bool:
         return self._parts.recordable
 
-    def __call__(self, count: int, given: Values | None = None) -> Iterator[tuple[Part, Values]]:
-        """Yield each part with its ``count`` results. ``given`` replaces the guide's draws."""
+    def __call__(
+        self, count: int, given: Values | None = None
+    ) -> Iterator[tuple[Part, Values, Tensor]]:
+        """Yield each part, its ``count`` results, and which of them passed validation.
+
+        ``given`` replaces the guide's draws.
+        """
         held: Any = ()
         for index, part in enumerate(self.data.parts()):
             if given is not None:
                 self._held = list(given)
                 held = [value[self._rows(name, part, value)] for name, value in given.items()]
             elif index == 0 and self.data.part_count > 1:
-                held = self._globals(count, (), part.tensors)[1:]
-            outputs = self._parts(count, held, part.tensors)
-            yield part, dict(zip(self._names, outputs, strict=True))
+                held = self._globals(count, (), part.tensors)[0][1:]  # Each part checks them anew.
+            outputs, valid = self._parts(count, held, part.tensors)
+            self._latest = held
+            yield part, dict(zip(self._names, outputs, strict=True)), valid
 
     @torch.no_grad()
     def gather(
         self, count: int, names: Collection[str], elements: int, given: Values | None = None
     ) -> Values:
         """Return ``count`` values of each site, with every part's rows in their places."""
-        sites, whole, start = self.data.survey.sites, {}, 0
+        sites, whole, start, warned = self.data.survey.sites, {}, 0, False
         has_rows = any(sites[name].is_inside(self.data.plates) for name in names)
         for size in chunks(count, elements):
             draws = slice(start, start + size)
             some = None if given is None else {name: value[draws] for name, value in given.items()}
-            for part, values in self(size, some):
+            for part, values, valid in self(size, some):
+                if not (warned or valid.all()):
+                    self._warn(part, valid)
+                    warned = True
                 for name, value in values.items():
                     if name not in whole:
                         shape = full_shape(sites[name], self.data, value.shape[1:])
@@ -75,6 +88,17 @@ class Sweep:
                     break
             start += size
         return whole
+
+    def _warn(self, part: Part, valid: Tensor) -> None:
+        first = int(valid.logical_not().nonzero()[0])
+        fault = self._parts.fault(*(rows[first] for rows in self._latest), *part.tensors)
+        warnings.warn(
+            f"{int((~valid).sum()):,} of {len(valid):,} draws give a distribution parameters that "
+            "it does not allow, so what follows from it is wrong in those draws. Check the model's "
+            f"arguments, and give its sites priors that it can use. {fault or ''}".strip(),
+            FitWarning,
+            stacklevel=origins.user_level(),
+        )
 
     def _rows(self, name: str, part: Part, like: Tensor) -> tuple[Any, ...]:
         """The index of a part's rows in the draws of a site over all rows."""

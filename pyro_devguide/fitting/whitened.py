@@ -23,7 +23,7 @@ from pyro_devguide.fitting.sampler import Sampler
 from pyro_devguide.fitting.seeding import Streams
 from pyro_devguide.fitting.start import DENSE_LIMIT, Search, refine_mean
 from pyro_devguide.fitting.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
-from pyro_devguide.fitting.vectorized import CHUNK_ELEMENTS, chunks
+from pyro_devguide.fitting.vectorized import CHUNK_ELEMENTS, chunks, voided
 from pyro_devguide.placement.choice import Request
 
 _LOW_RANK_LIMIT, _RANK = 20_000, 8
@@ -227,7 +227,8 @@ def _loss(density: Density, gaussian: Gaussian, particles: int, names: Sequence[
         points, log_q = gaussian.draw(gaussian.noise(particles, paired=True))
         part = data.next_part()
         if data.fixed_call and density.many.recordable:
-            log_p = density.many(particles, [points], part)[0]
+            (log_p, _), valid = density.many(particles, [points], part)
+            log_p = voided(log_p, valid)
         else:
             with poutine.block(hide_types=["sample"]), data.bind(part):
                 log_p = torch.stack([density.at(point, (args, kwargs)) for point in points])

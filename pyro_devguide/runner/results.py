@@ -37,6 +37,7 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
         "format": folder.FORMAT,
         "guide": getattr(result.guide, "__name__", type(result.guide).__name__),
         "steps": result.steps,
+        "backend": result.backend,
         "seconds": round(seconds, 3),
         "elbo": _finite(result.elbo),
         "pareto_k": _finite(result.pareto_k),

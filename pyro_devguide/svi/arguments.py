@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.guards.watch import describe
+from pyro_devguide.capture.guards.watch import describe, layout_check
 
 _BY_VALUE = (type(None), str, bytes, numbers.Number, range, torch.dtype, torch.device)
 _FLOATS = (float, np.floating)
@@ -25,10 +26,10 @@ class Call:
     ``objects`` are part of the form by identity, and need guards on their contents.
     """
 
-    __slots__ = ("_containers", "_places", "args", "floats", "form", "kwargs", "objects", "tensors")
+    _same_layouts: Callable[..., bool] | None = None
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args, self.kwargs = tuple(args), dict(kwargs)
         self.tensors: list[Tensor] = []
         self.floats: list[Any] = []
         self.objects: list[Any] = []
@@ -37,6 +38,22 @@ class Call:
         self._containers: dict[int, int] = {}
         for item in (*args, *kwargs.values()):
             self._add(item)
+
+    def is_repeated(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether this call can stand for a later one. It is quicker than splitting that."""
+        if self._same_layouts is None or len(args) != len(self.args):
+            return False
+        if (kwargs or self.kwargs) and not (
+            list(kwargs) == list(self.kwargs)
+            and all(map(is_, kwargs.values(), self.kwargs.values()))
+        ):
+            return False
+        return all(map(is_, args, self.args)) and self._same_layouts(*self.tensors)
+
+    def expect_repeats(self) -> None:
+        """Call while the arguments are as they were split."""
+        if not self._containers:
+            self._same_layouts = layout_check(self.tensors)
 
     def floats_unlike(self, others: Sequence[float]) -> set[int]:
         pairs = enumerate(zip(self.floats, others, strict=True))

@@ -49,7 +49,7 @@ class BlockSVI(SVI):
                     losses.append(self._finish(path))
                 elif path.runs_unattended:
                     self._router.count(path, left - 1)
-                    block = torch.stack([path.step.run()[0] for _ in range(left)])
+                    (block,), _ = path.step.repeat(left)
                     path.flat.stepped()  # type: ignore[union-attr]
                     return torch.cat([block.new_tensor(losses), block]) if losses else block
                 elif math.isnan(loss := self._run(path)):
@@ -60,6 +60,12 @@ class BlockSVI(SVI):
             except INVALID:
                 losses.append(math.nan)
         return torch.tensor(losses, dtype=torch.float64, device="cpu")
+
+    @property
+    def backend(self) -> str:
+        """What ran the latest step: "native", "inductor", "cuda-graph", "replay" or "eager"."""
+        graph = self._router.current
+        return "eager" if graph is None else graph.step.backend.name
 
     def _pace(self, compile: bool | str) -> pace.Pace | None:
         return pace.CAPTURED_THROUGHOUT if compile == "auto" else super()._pace(compile)

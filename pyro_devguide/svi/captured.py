@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from operator import is_
+from typing import Any
 
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, agreement
+from pyro_devguide.capture.backends.base import BAD_VALUE, Compilation
+from pyro_devguide.capture.function import Disagreement
+from pyro_devguide.capture.guards.snapshot import snapshot
 from pyro_devguide.capture.guards.watch import Guards, hook_gauges
 from pyro_devguide.capture.ir.passes import fingerprint
-from pyro_devguide.capture.step import Disagreement, Step
+from pyro_devguide.capture.step import Step
+from pyro_devguide.capture.strict import excuse
+from pyro_devguide.errors import INVALID
 from pyro_devguide.placement.rng import borrowed_generators
 from pyro_devguide.svi import pace
 from pyro_devguide.svi.arguments import Call
@@ -21,6 +28,8 @@ from pyro_devguide.svi.flat_optim import FlatOptim, flattened
 from pyro_devguide.svi.objective import Objective
 from pyro_devguide.svi.observing import Observation
 from pyro_devguide.svi.router import parameters_of
+
+_FIRST_SNAPSHOT = 100  # Runs.
 
 
 class Captured:
@@ -38,6 +47,7 @@ class Captured:
         lifted: Collection[int],
         optim: PyroOptim | None,
         others: Iterable[FlatOptim],
+        at_once: Callable[[Compilation], bool],
     ) -> None:
         self.objective, self.form, self.floats = objective, call.form, call.floats
         self._objects = call.objects  # Kept alive, since the form holds their ids.
@@ -48,16 +58,19 @@ class Captured:
         self.sites, self.hooked = seen.sites, seen.recording.hooked
         self.flat = None if optim is None or self.hooked else self._flat(seen, optim, others)
         try:
-            self.step = Step(seen.recording, self.flat)
+            self.step = Step(seen.recording, self.flat, at_once)
         except Disagreement:
             if seen.recording.joint:
                 raise
             seen = self._observe(call, joint=True)
-            self.step = Step(seen.recording, self.flat)
+            self.step = Step(seen.recording, self.flat, at_once)
         hooks = hook_gauges(list(seen.recording.leaves.values()))
         self._guards = Guards(seen.watched() + hooks, self.step.inputs.watched)
         self.runs = self.audits = 0
         self.next_audit = pace.next_audit(0, self.step.recorded_operators)
+        self._unchanged: Callable[[], bool] = bool
+        self._next_snapshot = _FIRST_SNAPSHOT
+        self._loaded: Call | None = None
 
     @cached_property
     def parameters(self) -> list[Tensor]:
@@ -74,33 +87,46 @@ class Captured:
             return "the arguments' shapes, types or values"
         if call.floats != self.floats and not call.floats_unlike(self.floats) <= self.lifted.keys():
             return "a float argument"
+        if self._unchanged():
+            return None
         if broken := self._guards.broken():
             return broken
-        return None if self.flat is None or self.flat.ready() else "a parameter or its optimiser"
+        if self.flat is not None and not self.flat.ready():
+            return "a parameter or its optimiser"
+        if self.runs >= self._next_snapshot and self.step.compiled:
+            self._take_snapshot()
+        return None
 
     def load(self, call: Call) -> None:
         arguments: Sequence[Tensor] = call.tensors
         if self.lifted:
             arguments = [*arguments, *(t.fill_(call.floats[i]) for i, t in self.lifted.items())]
-        self.step.inputs.load(arguments)
+        inputs, last, self._loaded = self.step.inputs, self._loaded, call
+        inputs.load(arguments)
+        if last and all(map(is_, call.tensors, last.tensors)) and inputs.reads_in_place(arguments):
+            call.expect_repeats()
+
+    def serves_again(self, args: Sequence[Any], kwargs: Mapping[str, Any], context: tuple) -> bool:
+        """Whether all is as it was for the last run, so that there is nothing to do but run."""
+        return (
+            self._loaded is not None
+            and self.runs < self.next_audit
+            and self.form[-1] == context
+            and self._loaded.is_repeated(args, kwargs)
+            and self._unchanged()
+        )
 
     def explain(self) -> str:
         step = self.step
-        path, why = f"run by {step.backend}", step.obstacle
-        if step.backend == "replay":
-            path, why = "replayed", why or "compiling waits until the run is long enough to pay"
+        path, why = step.backend.description, step.obstacle
+        if not step.compiled:
+            why = why or "compiling waits until the run is long enough to pay"
         return (
             f"Steps are captured and {path}{f': {why}' if why else ''}.\n"
             f"Operators: {step.recorded_operators:,} recorded, {step.batched_operators:,} after "
             f"batching, {step.program.size:,} with gradients and the update.\n"
             f"The optimiser runs {'inside' if self.flat else 'outside'} the graph."
         )
-
-    def compile(self) -> None:
-        self.step.compile()
-        self._guards.census.compile()
-        if self.flat is not None:
-            self.flat.census.compile()
 
     def accumulate(self, results: Sequence[Tensor]) -> None:
         """Add the gradients that a run returned to their tensors' ``.grad``."""
@@ -119,10 +145,21 @@ class Captured:
             seen = self._observe(call, self.step.joint)
         except Uncapturable:
             return False
-        except Exception:
+        except (*INVALID, *BAD_VALUE):
             return True  # A bad batch, which the step itself is about to report.
+        except Exception as error:
+            excuse(error)
+            return False
         newly_hooked = seen.recording.hooked and not self.hooked
         return not newly_hooked and fingerprint(seen.recording.tape) == self.step.fingerprint
+
+    def _take_snapshot(self) -> None:
+        """Snapshots that keep going stale are taken ever more seldom."""
+        watched, tensors = self._guards.watched, list(self._guards.census.tensors)
+        if self.flat is not None:
+            watched, tensors = [*watched, *self.flat.watched], [*tensors, *self.flat.parameters]
+        self._unchanged = snapshot(watched, tensors)
+        self._next_snapshot = self.runs + max(_FIRST_SNAPSHOT, self.runs // 8)
 
     def _observe(self, call: Call, joint: bool = False) -> Observation:
         with warnings.catch_warnings(), borrowed_generators():

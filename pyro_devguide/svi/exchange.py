@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,14 +13,14 @@ from pyro.infer.util import zero_grads
 from pyro.optim import PyroOptim
 from torch import Tensor
 
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.strict import excuse
 from pyro_devguide.parallel import Team
 
 if TYPE_CHECKING:
-    from pyro_devguide.capture.routine import Routine
+    from pyro_devguide.capture.function import CapturedFunction
     from pyro_devguide.svi.captured import Captured
     from pyro_devguide.svi.flat_optim import FlatOptim
-
-_log = logging.getLogger("pyro_devguide")
 
 
 class Tally(NamedTuple):
@@ -49,7 +48,8 @@ class Exchange:
         self._views = {p: self._part(self.buffer, p) for p in parameters}
         self._sources: weakref.WeakKeyDictionary[Captured, Tensor] = weakref.WeakKeyDictionary()
         self._flat: FlatOptim | None = None
-        self._routine: Routine | None = None
+        self._update: CapturedFunction | None = None
+        self._unchanged: Callable[[], bool] = bool  # Spares asking whether the flat is ready.
         self._may_capture = may_capture
         self._capture_update()
 
@@ -78,18 +78,20 @@ class Exchange:
 
     def update(self, compile: bool) -> None:
         """Take the optimiser's step on the summed gradients."""
-        if self._flat is not None and not self._flat.ready():
+        if self._flat is not None and not self._unchanged() and not self._flat.ready():
             self._capture_update()
-        if self._flat is None or self._routine is None:
+        if self._flat is None or self._update is None:
             for parameter, view in self._views.items():
                 parameter.grad = view.to(parameter, copy=True)
             self._optim(list(self.parameters))
             zero_grads(self.parameters)
             return
-        if compile and self._routine.may_compile:
-            self._routine.compile()
-            self._flat.census.compile()
-        self._routine()
+        if compile and not (self._update.compiled or self._update.obstacle):
+            from pyro_devguide.capture.guards.snapshot import snapshot
+
+            self._update.compile()
+            self._unchanged = snapshot(self._flat.watched, self._flat.parameters)
+        self._update()
         self._flat.stepped()
 
     def _part(self, memory: Tensor, parameter: Tensor) -> Tensor:
@@ -108,6 +110,7 @@ class Exchange:
 
     def _capture_update(self) -> None:
         self._flat = None
+        self._unchanged = bool
         if not self._may_capture:
             return
         try:
@@ -115,12 +118,14 @@ class Exchange:
             from pyro_devguide.svi.flat_optim import flattened
 
             if (flat := flattened(self._optim, self.parameters)) is not None:
-                self._routine, self._flat = self._routine_for(flat), flat
+                self._update, self._flat = self._captured_update(flat), flat
+        except Uncapturable:
+            return
         except Exception as error:
-            _log.debug("the update runs eagerly", exc_info=error)
+            excuse(error)
 
-    def _routine_for(self, flat: FlatOptim) -> Routine:
-        from pyro_devguide.capture.routine import Routine
+    def _captured_update(self, flat: FlatOptim) -> CapturedFunction:
+        from pyro_devguide.capture.function import CapturedFunction
 
         def place(members: Sequence[Tensor]) -> slice | Tensor:
             spans = [(self._starts[p], self._starts[p] + p.numel()) for p in members]
@@ -132,12 +137,11 @@ class Exchange:
         memories = [memory for _, memory in flat.bundles]
 
         @torch.no_grad()
-        def update(tensors: Sequence[Tensor]) -> list[Tensor]:
+        def update() -> list[Tensor]:
             pairs = zip(places, memories, strict=True)
             gradients = [self.buffer[at].to(memory).view(memory.shape) for at, memory in pairs]
             for old, new in flat.changes(gradients):
                 old.copy_(new)
             return []
 
-        indices = [at for at in places if isinstance(at, Tensor)]
-        return Routine(update, [self.buffer, *indices, *memories, *flat.state])
+        return CapturedFunction.record(update)

@@ -17,7 +17,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_devguide.capture.batch.inputs import Bundle
-from pyro_devguide.capture.guards.census import Census
+from pyro_devguide.capture.guards.watch import Census, Slot
 from pyro_devguide.svi.cohort import Cohort, Settings
 from pyro_devguide.svi.rules import RULES
 
@@ -115,13 +115,19 @@ class FlatOptim:
         self._trainable = [p.requires_grad for p in parameters]
         self._all_watched = False
         self._borrow()
-        self.census = Census(parameters)
+        self._census = Census(parameters)
 
     def ready(self) -> bool:
         """Make sure that the graph has the state. False if it can no longer serve."""
         if self.optim.optim_objs is not self._lent:
             return False
-        return (self._loan.borrower is self and self.census.unchanged()) or self._borrow()
+        return (self._loan.borrower is self and self._census.unchanged()) or self._borrow()
+
+    @property
+    def watched(self) -> list[Slot]:
+        """While these and the parameters stay as they were after `ready`, it need not be called."""
+        places = (self.optim, "optim_objs"), (self._loan, "borrower")
+        return [Slot(getattr, holder, key, None, key, False) for holder, key in places]
 
     def stepped(self) -> None:
         if not self._all_watched:

@@ -81,7 +81,7 @@ class Jit:
             return eager(model, guide, *args, **kwargs)
         if isinstance(path, Spent):
             return finish(path.loss)
-        results = path.step.run()
+        results, _ = path.step.run()
         if math.isnan(results[0].item()):
             with self._router.retrying(path):
                 return eager(model, guide, *args, **kwargs)

@@ -141,11 +141,12 @@ class Replica:
         if isinstance(path, Spent):
             return _from_autograd(path.backward(), path.sites, weight)
         if path is None:
-            return self._eagerly(svi, call, weight)
+            with router.working():
+                return self._eagerly(svi, call, weight)
 
         # Samplers such as the gamma's draw inside the graph, where there is only one stream.
         sharding.draws.rewind(OWN if plan.draws_locally else SHARED)
-        results = path.step.run()
+        results, _ = path.step.run()
         if math.isnan(loss := results[0].item()):
             with router.retrying(path):
                 return self._eagerly(svi, call, weight)
@@ -156,7 +157,7 @@ class Replica:
             weight * loss,
             self._used_by(path),
             lambda exchange: exchange.take_results(path, results, weight),
-            path.step.backend != "replay",
+            path.step.compiled,
         )
 
     def _eagerly(self, svi: SVI, call: Call, weight: float) -> Contribution:

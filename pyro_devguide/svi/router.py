@@ -6,7 +6,8 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import pyro
 import torch
@@ -16,19 +17,19 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
-from pyro_devguide.capture.guards.watch import torch_settings
+from pyro_devguide.capture.guards.watch import is_autocasting, torch_settings
 from pyro_devguide.capture.record import origins
-from pyro_devguide.errors import first_line
+from pyro_devguide.capture.record.autograd import nodes_made
+from pyro_devguide.capture.strict import excuse
 from pyro_devguide.svi.arguments import Call
 from pyro_devguide.svi.objective import Objective
-from pyro_devguide.svi.pace import AT_ONCE, CAPTURED_THROUGHOUT, Pace
+from pyro_devguide.svi.pace import EAGER_NODES, Pace
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
 
 CAPTURES = 8  # Before a pause. It also bounds the graphs that are kept.
 _PAID_FOR = 200  # Steps after which a graph has earned its successor.
-_COMPILED_AT_ONCE = 3  # Under compile=True. Later graphs wait until compiling pays.
 _log = logging.getLogger("pyro_devguide")
 
 
@@ -70,6 +71,8 @@ class Router:
         self._resume_at: float = pace.eager_steps if pace else torch.inf
         self._warned = self._forgiven = False
         self._last_change: str | None = None
+        self._obstacle: str | None = None  # The last that was logged.
+        self._eager_nodes = 0
         self._last_floats: list[float] = []  # Of the last call that no graph served.
         self.steps = self.captures = 0
         self.current: Captured | None = None
@@ -94,18 +97,23 @@ class Router:
         ``objective`` may raise `Uncapturable`. Graphs serve only calls with an equal ``subject``.
         """
         self.steps += 1
-        self.current = None
+        last, self.current = self.current, None
         if not self._graphs and self.steps < self._resume_at:
             return None
-        if handlers or not torch.is_grad_enabled() or _autocasting():
+        if handlers or not torch.is_grad_enabled() or is_autocasting():
             # An outer step that is being recorded will take this one in.
             if not any(isinstance(handler, ParamLog) for handler in handlers):
                 around = type(handlers[-1]).__name__ if handlers else "no_grad or autocast"
                 self._fall_back(f"the step is called under {around}")
             return None
+        context = optim, subject, _settings()
+        if last is not None and last.serves_again(args, kwargs, context):
+            last.runs += 1
+            self.current = last
+            return last
         try:
             call = Call(args, kwargs)
-            call.form.append((optim, subject, _settings()))
+            call.form.append(context)
             graph = self._matching(call)
         except Exception as error:
             self._pause(_cause(error))
@@ -116,6 +124,16 @@ class Router:
         if self.steps <= self._resume_at:
             return None
         return self._capture(objective, call, optim, self._varying(call, last_floats))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Wraps an eager step. The more work it is, the sooner comes the first capture."""
+        before = nodes_made()
+        yield
+        self._eager_nodes += nodes_made() - before
+        waiting = self._pace is not None and self._resume_at == self._pace.eager_steps
+        if waiting and self._eager_nodes > EAGER_NODES:
+            self._resume_at = min(self._resume_at, self.steps)
 
     def count(self, graph: Captured, runs: int) -> None:
         """Note further runs of the graph that `route` gave."""
@@ -158,14 +176,11 @@ class Router:
         if due and not graph.passes_audit(call):
             self._distrust(graph)
             return None
-        if step.backend == "replay" and step.obstacle is None:
-            sizes = step.recorded_operators, step.program.size, step.compilation.size
-            hasty = self._pace == AT_ONCE and self.captures > _COMPILED_AT_ONCE
-            pace = CAPTURED_THROUGHOUT if hasty else self._pace
-            if pace is not None and pace.compiles(graph.runs, *sizes):
-                graph.compile()
-                if step.obstacle:
-                    _log.warning("pyro_devguide: staying with %s. %s", step.backend, step.obstacle)
+        if not (step.compiled or step.obstacle):
+            sizes = step.recorded_operators, step.program.size
+            if self._pace is not None and self._pace.compiles(graph.runs, *sizes, step.compilation):
+                step.compile()
+                self._report(graph)
         if graph is not self._graphs[0]:
             self._graphs.remove(graph)
             self._graphs.insert(0, graph)
@@ -212,16 +227,24 @@ class Router:
         self._allowance -= 1
         flats = [graph.flat for graph in self._graphs if graph.flat]
         try:
-            graph = Captured(objective, call, seen, lifted, optim, flats)
+            at_once = partial(cast(Pace, self._pace).compiles_at_once, self.captures)
+            graph = Captured(objective, call, seen, lifted, optim, flats, at_once)
         except Exception as error:
             self._pause(_cause(error))
             return None
-        del seen  # The tape is large, and compiling needs memory too.
+        self._report(graph)
         self.captures += 1
         self._resume_at = self.steps + (self._pace.eager_steps if self._pace else 0)
         self.reason = "the last capture has not yet paid for another"
         self._graphs = [graph, *self._graphs[: CAPTURES - 1]]
         return self._use(graph, call)
+
+    def _report(self, graph: Captured) -> None:
+        if (obstacle := graph.step.obstacle) and obstacle != self._obstacle:
+            self._obstacle = obstacle
+            _log.warning(
+                "pyro_devguide: steps are %s: %s", graph.step.backend.description, obstacle
+            )
 
     def _drop(self, graph: Captured) -> None:
         branch = graph.step.branch
@@ -255,12 +278,7 @@ class Router:
 def _cause(error: Exception) -> str:
     if isinstance(error, Uncapturable):
         return str(error)
-    _log.debug("capture failed", exc_info=error)
-    return f"capture failed with {type(error).__name__}: {first_line(error)}"
-
-
-def _autocasting() -> bool:
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return f"capture failed with {excuse(error)}"
 
 
 def _settings() -> tuple:

@@ -65,7 +65,7 @@ class SVI(pyro.infer.SVI):
 
     @property
     def compiled(self) -> bool:
-        """Whether steps now run from a captured graph, through Inductor or replayed."""
+        """Whether steps now run from a captured graph, compiled or replayed."""
         return self._router.current is not None
 
     def explain(self) -> str:
@@ -78,7 +78,8 @@ class SVI(pyro.infer.SVI):
             return self._replica.step(self, (args, kwargs))
         path = self._router.route(self._objective, args, kwargs, _PYRO_STACK, self.optim)
         if path is None:
-            return super().step(*args, **kwargs)
+            with self._router.working():
+                return super().step(*args, **kwargs)
         if isinstance(path, Spent):
             loss = self._finish(path)
             return super().step(*args, **kwargs) if math.isnan(loss) else loss
@@ -95,7 +96,7 @@ class SVI(pyro.infer.SVI):
         return Objective(loss, self.model, self.guide, self)
 
     def _run(self, graph: Captured) -> float:
-        results = graph.step.run()
+        results, _ = graph.step.run()
         loss = results[0].item()
         if math.isnan(loss):
             return loss

@@ -71,6 +71,10 @@ PASSES = st.one_of(st.just(Passes()), st.builds(Passes, *[st.booleans()] * 4))
     st.booleans(),
 )
 def test_loops_match_autograd(body, count, passes, joint, running_total):
+    check_loop(body, count, passes, joint, running_total)
+
+
+def check_loop(body, count, passes, joint, running_total, compiled=False):
     torch.manual_seed(0)
     weight = torch.randn(3, 3, dtype=torch.float64, requires_grad=True)
     own = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(count)]
@@ -89,4 +93,10 @@ def test_loops_match_autograd(body, count, passes, joint, running_total):
         total = sum(costs) if running_total else torch.stack(costs).sum()
         return total + state["buffer"].sum()
 
-    assert_replays(loss, [weight, *own], [data], passes=passes, joint=joint)
+    assert_replays(loss, [weight, *own], [data], passes=passes, joint=joint, compiled=compiled)
+
+
+@settings(max_examples=15)
+@given(st.lists(PICKS, min_size=2, max_size=8), st.sampled_from([2, 5, 34]), st.booleans())
+def test_fused_loops_match_autograd(body, count, joint):
+    check_loop(body, count, Passes(), joint, running_total=joint, compiled=True)

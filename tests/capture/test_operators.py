@@ -6,7 +6,8 @@ import torch
 from torch import distributions, nn
 from torch.nn import functional
 
-from pyro_devguide.capture import Uncapturable, batched
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.placement.rng import borrowed_generators
 from tests.support.graphs import assert_replays, capture
 
@@ -101,8 +102,9 @@ def x():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_gradients_survive(name, w, x):
-    assert_replays(lambda: CASES[name](w, x).sum(), [w], [x])
+@pytest.mark.parametrize("compiled", [False, True], ids=["replay", "native"])
+def test_gradients_survive(name, compiled, w, x):
+    assert_replays(lambda: CASES[name](w, x).sum(), [w], [x], compiled=compiled)
 
 
 @pytest.mark.parametrize("layer", [nn.LSTMCell, nn.GRUCell, nn.LSTM, nn.GRU, nn.Bilinear])
@@ -130,7 +132,7 @@ def test_running_statistics_advance_once_a_run():
 def test_implicit_gradients_are_unbiased(family):
     alphas = torch.tensor([[1.0, 2.0, 3.0]] * 50, requires_grad=True)
     step = capture(lambda: sum(family(alpha).rsample()[0] for alpha in alphas))
-    mean = torch.stack([step.gradients(step.run())[0][1] for _ in range(100)]).mean((0, 1))
+    mean = torch.stack([step.gradients(step.run()[0])[0][1] for _ in range(100)]).mean((0, 1))
     (exact,) = torch.autograd.grad(family(alphas).mean[:, 0].sum(), alphas)
     torch.testing.assert_close(mean, exact[0], atol=0.03, rtol=0)
     assert step.program.size < 150
@@ -142,7 +144,7 @@ def test_equal_draws_are_not_merged(w):
         return (first - second).square().mean() + 0 * w.sum()
 
     step = capture(loss)
-    losses = torch.stack([step.run()[0] for _ in range(100)])
+    losses = torch.stack([step.run()[0][0].clone() for _ in range(100)])
     assert losses.mean().item() == pytest.approx(2 * (9 + 1 / 12), rel=0.08)
     assert len(losses.unique()) == 100
 
@@ -150,7 +152,7 @@ def test_equal_draws_are_not_merged(w):
 def test_restated_categorical_has_the_right_law(w):
     probs = torch.tensor([0.1, 0.0, 0.3, 0.6], dtype=torch.float64)
     step = capture(lambda: w[torch.multinomial(probs, 1000, True)].mean())
-    shares = torch.stack([step.gradients(step.run())[0][1] for _ in range(20)]).mean(0)
+    shares = torch.stack([step.gradients(step.run()[0])[0][1] for _ in range(20)]).mean(0)
     torch.testing.assert_close(shares, probs, atol=0.015, rtol=0)
     assert shares[1] == 0
 
@@ -172,35 +174,48 @@ def test_refusals_name_the_cause_and_the_line(function, cause, w):
         capture(lambda: function(w).sum())
 
 
-def test_index_out_of_range_fails_an_assumption(w):
+@pytest.mark.parametrize("compiled", [False, True], ids=["replay", "native"])
+@pytest.mark.parametrize("bad", [4, -5, 2**40])
+def test_index_out_of_range_fails_an_assumption(w, compiled, bad):
     index = torch.tensor([0, 3])
-    step = capture(lambda: w[index].sum())
-    index[1] = 4
-    assert step.run()[0].isnan()
+    step = capture(lambda: w[index].sum(), compiled=compiled)
+    index[1] = bad
+    (loss, _), valid = step.run()
+    assert loss.isnan() and not valid
 
 
-def test_batched_function_has_a_hessian_and_can_be_vmapped():
+def mapped(function, points, independent=False):
+    return function.map(len(points), [points], [], independent)[0]
+
+
+def test_mapped_function_has_a_hessian_and_reads_tensors_live():
     centres = torch.arange(40.0)
-    function = batched(lambda z: [sum((z[i] - centres[i]) ** 4 for i in range(40))], torch.ones(40))
+    function = CapturedFunction.record(
+        lambda z: [sum((z[i] - centres[i]) ** 4 for i in range(40))], torch.ones(40)
+    )
     centres += 1
-    hessian = torch.autograd.functional.hessian(lambda z: function(z)[0], torch.zeros(40))
+    hessian = torch.autograd.functional.hessian(
+        lambda z: mapped(function, z[None])[0][0], torch.zeros(40)
+    )
     torch.testing.assert_close(hessian, torch.diag(12 * centres**2))
     points = torch.randn(3, 40)
-    torch.testing.assert_close(torch.vmap(function)(points)[0], ((points - centres) ** 4).sum(1))
+    torch.testing.assert_close(mapped(function, points)[0], ((points - centres) ** 4).sum(1))
 
 
-def test_batched_function_draws_anew_for_each_row():
-    function = batched(lambda z: [z + torch.randn(()), torch.randperm(9)], torch.zeros(()))
-    noise, orders = torch.vmap(function, randomness="different")(torch.zeros(2000))
+def test_mapped_function_draws_anew_for_each_row():
+    function = CapturedFunction.record(
+        lambda z: [z + torch.randn(()), torch.randperm(9)], torch.zeros(())
+    )
+    noise, orders = mapped(function, torch.zeros(2000), independent=True)
     assert noise.std().item() == pytest.approx(1, abs=0.06)
     assert (orders.sort().values == torch.arange(9)).all() and len(orders.unique(dim=0)) > 1900
 
 
-def test_batched_function_of_a_slice_can_be_captured(w):
+def test_mapped_function_of_a_slice_can_be_captured(w):
     table = torch.rand(4, 3, dtype=torch.float64)
     columns = table[:, 1:]
-    function = batched(lambda z: [(z @ columns).sum()], w)
-    assert_replays(lambda: function(w)[0], [w], [table])
+    function = CapturedFunction.record(lambda z: [(z @ columns).sum()], w)
+    assert_replays(lambda: mapped(function, w[None])[0][0], [w], [table])
 
 
 def test_capturing_leaves_the_generator_alone(w):

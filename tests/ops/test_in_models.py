@@ -17,12 +17,6 @@ from tests.support.matrices import LAYOUTS, in_layout, random_rows, reference
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(autouse=True)
-def replay_unless_slow(request, monkeypatch):
-    if not request.node.get_closest_marker("slow"):
-        monkeypatch.setenv("CXX", "no-such-compiler")
-
-
 def prototypes(distances):
     def model(x, y):
         centres = pyro.sample("centres", dist.Normal(y.new_zeros(3, x.shape[1]), 1).to_event(2))

@@ -206,15 +206,13 @@ def test_steps_on_each_device(ranks, device):
     assert_same(found[:2], expected[:2], rtol=1e-6, atol=1e-9)
 
 
-def compiled_point_estimate():
-    with mock.patch.dict(os.environ):
-        del os.environ["CXX"]
+def replayed_point_estimate():
+    with mock.patch.dict(os.environ, CC="no-such-compiler"):
         return point_estimate("clipped", shard="rows", compile=True)[:2]
 
 
-@pytest.mark.slow
-def test_compiled_steps_are_those_of_one_process(ranks):
-    first, second = ranks(compiled_point_estimate)
+def test_replayed_steps_are_those_of_one_process(ranks):
+    first, second = ranks(replayed_point_estimate)
     assert_same(first, second)
     assert_same(first, point_estimate("clipped", kind=pyro.infer.SVI)[:2], rtol=1e-6, atol=1e-9)
 

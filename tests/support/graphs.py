@@ -7,12 +7,14 @@ from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.capture.step import Step
 
 
-def capture(function, passes=ALL_PASSES, joint=False):
+def capture(function, passes=ALL_PASSES, joint=False, compiled=False):
     recording = Recording(function, passes=passes, joint=joint)
     recording.undo()
     if recording.failure is not None:
         raise recording.failure
-    return Step(recording)
+    step = Step(recording, at_once=lambda compilation: compiled)
+    assert step.compiled == compiled, step.obstacle
+    return step
 
 
 def assert_replays(function, leaves, data=(), **options):
@@ -21,7 +23,8 @@ def assert_replays(function, leaves, data=(), **options):
         for tensor in (*leaves, *data):
             tensor.add_(torch.rand_like(tensor) / 4)
     step.inputs.load([])
-    results = step.run()
+    results, valid = step.run()
+    assert valid
     with step.inputs.same_noise():
         loss = function()
     expected = torch.autograd.grad(loss, leaves, allow_unused=True)

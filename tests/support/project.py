@@ -80,10 +80,10 @@ class Project:
         return pd.read_csv(self.folder / output / "summary.csv", index_col="site")
 
     def spawn(self, *words):
-        """``run`` in a process of its own, which never waits for a compiler."""
+        """``run`` in a process of its own."""
         return subprocess.Popen(
             [sys.executable, "-m", "pyro_devguide", "run", str(self.config), *words],
-            env=os.environ | {"PYTHONPATH": str(ROOT), "CXX": "no-compiler"},
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -20,7 +20,6 @@ PATIENCE = 120  # Seconds.
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
-    "CXX": "no-such-compiler",
 }
 
 

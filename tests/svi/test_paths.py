@@ -12,7 +12,11 @@ from pyro import infer
 
 import pyro_devguide as dg
 from benchmarks import workloads
-from pyro_devguide.capture.backends import inductor
+from pyro_devguide.capture.backends.native import backend as native
+from pyro_devguide.capture.backends.native import pointwise
+from pyro_devguide.capture.batch import schedule
+from pyro_devguide.capture.function import Disagreement
+from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.svi import BlockSVI, pace
 from tests.support import simdevice
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
@@ -70,44 +74,94 @@ def correlated_doubles():
 
 
 @pytest.mark.parametrize(
-    ("workload", "guide", "path"),
+    ("workload", "guide"),
     [
-        (lambda: workloads.wide(110), dg.AutoNormal, "by Inductor."),
-        pytest.param(two_rates, gamma_guide, "by Inductor.", marks=pytest.mark.slow),
-        pytest.param(logistic_growth, dg.AutoNormal, "by Inductor.", marks=pytest.mark.slow),
-        pytest.param(correlated_doubles, dg.AutoNormal, "by Inductor.", marks=pytest.mark.slow),
-        pytest.param(
-            lambda: workloads.recurrent(120),
-            dg.AutoNormal,
-            "stretch of a recurrence",
-            marks=pytest.mark.slow,
-        ),
+        (lambda: workloads.wide(110), dg.AutoNormal),
+        (two_rates, gamma_guide),
+        (logistic_growth, dg.AutoNormal),
+        (correlated_doubles, dg.AutoNormal),
+        (workloads.logistic, dg.AutoMultivariateNormal),
+        (workloads.counts, dg.AutoLowRankMultivariateNormal),
+        (workloads.mixture, dg.AutoNormal),
+        (workloads.network, dg.AutoNormal),
+        (lambda: workloads.ragged(45), dg.AutoNormal),
+        (lambda: workloads.recurrent(120), dg.AutoNormal),
+        (lambda: workloads.gru(20), dg.AutoNormal),
     ],
 )
-def test_compiled_and_replayed_steps_agree(workload, guide, path, monkeypatch):
+def test_native_and_replayed_steps_agree(workload, guide, monkeypatch):
     compiled, svi = losses(workload, guide=guide)
-    assert path in svi.explain()
+    assert "run as native code." in svi.explain()
     frozen = next(iter(pyro.get_param_store().values())).unconstrained().requires_grad_(False)
     assert not svi._router.current.flat.ready() and not frozen.requires_grad
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CC", "no-such-compiler")
     replayed, svi = losses(workload, guide=guide)
-    assert "no C++ compiler" in svi.explain() and svi.compiled
+    assert "replayed: no C compiler" in svi.explain() and svi.compiled
     torch.testing.assert_close(compiled, replayed, rtol=1e-4, atol=0)
 
 
-def test_a_chain_that_would_hang_the_compiler_is_replayed():
+@pytest.fixture
+def inductor_on_the_cpu(monkeypatch):
+    """Stands in for an accelerator, which the native back end does not cover."""
+    monkeypatch.setattr(native, "covers", lambda tape: False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workload", "guide", "path"),
+    [
+        (lambda: workloads.wide(110), dg.AutoNormal, "by Inductor."),
+        (two_rates, gamma_guide, "by Inductor."),
+        (logistic_growth, dg.AutoNormal, "by Inductor."),
+        (lambda: workloads.recurrent(120), dg.AutoNormal, "stretch of a recurrence"),
+    ],
+)
+def test_inductor_and_native_steps_agree(workload, guide, path, request):
+    expected, _ = losses(workload, guide=guide)
+    request.getfixturevalue("inductor_on_the_cpu")
+    actual, svi = losses(workload, guide=guide)
+    assert path in svi.explain()
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.usefixtures("inductor_on_the_cpu")
+def test_a_chain_that_would_hang_inductor_is_replayed():
     _, svi = losses(lambda: unrolled(lambda u, rate: u * u, 40), steps=2)
     assert svi.compiled and "too long to compile" in svi.explain()
 
 
-def test_a_compiler_that_gives_wrong_answers_is_not_used(monkeypatch):
-    def wrong(graph, inputs):
-        replay = graph.replayer()
-        return lambda tensors: [replay(tensors)[0] * 1.01]
+@pytest.fixture
+def wrong_logarithm(monkeypatch):
+    monkeypatch.setitem(pointwise._REAL, "log", "1.01f * log$({self})")
 
-    monkeypatch.setattr(inductor, "_compiled", wrong)
+
+@pytest.mark.usefixtures("wrong_logarithm", "lenient")
+def test_compiled_code_that_gives_wrong_answers_is_not_used():
     _, svi = losses(workloads.eight_schools)
     assert "replayed" in svi.explain() and "another result" in svi.explain()
+
+
+@pytest.mark.usefixtures("wrong_logarithm")
+def test_strict_mode_raises_on_wrong_answers():
+    with pytest.raises(Disagreement):
+        losses(workloads.eight_schools)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Builder, "node"), (schedule, "batches"), (native, "fuse")]
+)
+def test_our_own_bugs_are_raised_in_strict_mode_and_else_cost_only_speed(
+    owner, name, monkeypatch, request, recwarn
+):
+    def broken(*args):
+        raise KeyError("our bug")
+
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(KeyError, match="our bug"):
+        losses(workloads.eight_schools)
+    request.getfixturevalue("lenient")
+    found, svi = losses(workloads.eight_schools)
+    assert found.isfinite().all() and "KeyError: 'our bug'" in svi.explain()
 
 
 @pytest.mark.usefixtures("no_compiler")
@@ -163,8 +217,36 @@ def test_auto_moves_up_by_counts():
         svi.step(Y, 1.0 + len(compiled))
         compiled.append(svi.compiled)
     assert compiled == [False] * 30 + [True] * 10 and "Captures: 1." in svi.explain()
+    assert "native code" in svi.explain()
+
+
+def test_auto_captures_a_large_model_sooner():
+    model, args = workloads.wide(150)
+    svi = dg.SVI(model, dg.AutoNormal(model), adam(), dg.SurrogateELBO())
+    for _ in range(5):
+        svi.step(*args)
+    assert "native code" in svi.explain()
+
+
+@pytest.mark.usefixtures("inductor_on_the_cpu")
+def test_auto_waits_for_a_slow_compiler():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO())
+    for _ in range(40):
+        svi.step(Y)
     assert "long enough to pay" in svi.explain()
-    assert not pace.AUTO.compiles(1000, 200, 350, 350) and pace.AUTO.compiles(10**5, 200, 350, 350)
+    inductor = svi._router.current.step.compilation
+    assert not pace.AUTO.compiles(1000, 200, 350, inductor)
+    assert pace.AUTO.compiles(10**5, 200, 350, inductor)
+
+
+def test_later_graphs_are_compiled_only_once_they_have_lasted():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO(), compile=True)
+    for rows in range(1, 5):
+        svi.step(torch.ones(rows))
+    assert "long enough to pay" in svi.explain()
+    for _ in range(1000):
+        svi.step(torch.ones(4))
+    assert "native code" in svi.explain()
 
 
 def test_auto_spaces_out_captures_that_never_pay():
@@ -231,6 +313,7 @@ def test_a_block_skips_bad_steps():
     assert svi.optim.get_state()["point"]["state"][0]["step"] == 400 - bad
 
 
+@pytest.mark.usefixtures("lenient")
 def test_a_torch_without_the_private_interfaces_runs_eagerly():
     script = """
 import sys, warnings, pyro, torch, torch._dynamo

@@ -4,82 +4,82 @@ from __future__ import annotations
 
 import copy
 import logging
-import os
-import shutil
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.backends import rolling, tuning
-from pyro_devguide.capture.backends.program import Graph, Program, Runner
-from pyro_devguide.capture.backends.workspace import with_workspace
+from pyro_devguide.capture.backends import cudagraph, rolling, tuning
+from pyro_devguide.capture.backends.base import Backend, Compilation, Unavailable
+from pyro_devguide.capture.backends.program import Program
+from pyro_devguide.capture.backends.replay import Graph, Replay, Runner
 
 _LONG_GRAPH = 600  # Operators.
 _LONGEST_GRAPH = 2500  # Compile time grows faster than the number of operators.
+_WARM, _COLD, _OPERATOR = 3e6, 30e6, 15e3  # Microseconds.
 _log = logging.getLogger("pyro_devguide")
 
 
-class Compilation:
-    """A plan to compile ``size`` operators, or else the ``obstacle`` to doing so."""
+class Inductor(Backend):
+    name = "inductor"
 
-    def __init__(self, program: Program, inputs: Sequence[Tensor]) -> None:
-        self._program, self.size = program, program.size
-        self.obstacle = _missing_backend({tensor.device.type for tensor in inputs})
-        self.loops: list[list[rolling.Stretch]] = []
-        if self.obstacle is None and program.size > _LONG_GRAPH:
+    def __init__(self, runner: Runner, rolled: bool) -> None:
+        self._run = runner
+        self.description = "run by Inductor" + ", one stretch of a recurrence at a time" * rolled
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._run(tensors)
+
+
+class InductorCompilation(Compilation):
+    """For what the native back end does not cover: accelerators, and half precision.
+
+    The inputs that are ``moving`` may be other tensors at each run.
+    """
+
+    def __init__(self, program: Program, moving: Sequence[int]) -> None:
+        self._program, self._moving, self._size = program, moving, program.size
+        self._loops: list[list[rolling.Stretch]] = []
+        if program.size > _LONG_GRAPH:
             loops = rolling.repeated_stretches(program.tape)
-            if 2 * sum(len(each) * len(each[0].nodes) for each in loops) > len(program.tape.nodes):
-                self.loops, self.size = loops, sum(len(each[0].nodes) for each in loops)
-        if self.size > _LONGEST_GRAPH:
-            self.obstacle = f"a graph of {self.size:,} operators would take too long to compile"
+            if 2 * sum(len(each) * len(each[0].nodes) for each in loops) > program.size:
+                self._loops, self._size = loops, sum(len(each[0].nodes) for each in loops)
+        self.cost = _WARM + self._size * _OPERATOR
+        self.cold_cost = _COLD + 2 * self._size * _OPERATOR
 
-    def run(self, inputs: Sequence[Tensor]) -> Runner:
-        with _announced(self.size), warnings.catch_warnings(), torch.no_grad():
+    def backends(self, tensors: Sequence[Tensor]) -> Iterable[Backend]:
+        if foreign := {tensor.device.type for tensor in tensors} - {"cpu", "cuda", "xpu", "mps"}:
+            raise Unavailable(f"Inductor has no backend for the device {min(foreign)}")
+        if self._size > _LONGEST_GRAPH:
+            raise Unavailable(f"a graph of {self._size:,} operators would take too long to compile")
+        with _announced(self._size), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")  # Of torch's own deprecations, which users cannot mend.
-            if not self.loops:
-                return _compiled(self._program.graph, inputs)
-            bodies = []
-            for stretches in self.loops:
-                tape = rolling.body(stretches[0])
-                examples = [source.tensor for source in tape.inputs.values()]
-                bodies.append((_compiled(Graph(tape), examples), stretches))
-            return Graph(rolling.rolled(self._program.tape, bodies)).replayer()
+            backend = Inductor(self._runner(tensors), bool(self._loops))
+        yield backend
+        if cudagraph.applies(self._program):
+            yield cudagraph.CudaGraph(backend, tensors, self._moving, self._program.written)
 
-
-def _missing_backend(devices: set[str]) -> str | None:
-    if foreign := devices - {"cpu", "cuda", "xpu", "mps"}:
-        return f"Inductor has no backend for the device {min(foreign)}"
-    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    if "cpu" in devices and not any(map(shutil.which, compilers)):
-        return "no C++ compiler was found"
-    return None
+    def _runner(self, tensors: Sequence[Tensor]) -> Runner:
+        if not self._loops:
+            return _compiled(Graph(self._program.tape), tensors)
+        bodies = []
+        for stretches in self._loops:
+            tape = rolling.body(stretches[0])
+            examples = [source.tensor for source in tape.inputs.values()]
+            bodies.append((_compiled(Graph(tape), examples), stretches))
+        return Replay(rolling.rolled(self._program.tape, bodies))
 
 
 def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:
-    from torch._functorch import config as autograd_config
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.compile_fx import compile_fx
 
-    kernels: list[tuple[list, Any]] = []
-
-    def inner(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        kernels.append((_signature(module.graph), compile_fx_inner(module, *args, **kwargs)))
-        return kernels[-1][1]
-
-    options, decompositions = tuning.options(graph.fx), tuning.decompositions()
-    module, constants = _as_module(graph)
-    signature, examples = _signature(module.graph), [*map(torch.empty_like, inputs), *constants]
-    # A hit in the outer cache would skip `inner`. Inductor's own cache still holds the kernels.
-    with autograd_config.patch(enable_autograd_cache=False):
-        function: Any = compile_fx(module, examples, inner, options, decompositions)
-    if [each for each, _ in kernels] == [signature]:
-        with suppress(Exception):  # The wrapper's form is no promise of torch's.
-            if lean := with_workspace(kernels[0][1].current_callable):
-                return lambda tensors: lean(tensors + constants)
+    options, (module, constants) = tuning.options(graph.fx), _as_module(graph)
+    examples = [*map(torch.empty_like, inputs), *constants]
+    function: Any = compile_fx(module, examples, config_patches=options)
     return lambda tensors: function(*tensors, *constants)
 
 
@@ -101,11 +101,6 @@ def _as_module(graph: Graph) -> tuple[fx.GraphModule, list[Tensor]]:
         node.replace_all_uses_with(new)
         copied.erase_node(node)
     return fx.GraphModule({}, copied), constants
-
-
-def _signature(graph: fx.Graph) -> list[int]:
-    """If torch's wrappers leave these counts as they are, they only pass tensors through."""
-    return [len(graph.find_nodes(op="placeholder")), len(graph.output_node().args[0])]  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -6,19 +6,17 @@ cut the tape at places chosen by what stands there, and the pieces come out equa
 
 from __future__ import annotations
 
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from pyro_devguide.capture.ir.passes import pruned, use_counts
+from pyro_devguide.capture.backends.stretches import cut
+from pyro_devguide.capture.ir.passes import use_counts
 from pyro_devguide.capture.ir.tape import OPERAND, Input, Node, Tape, Value, Window
 
-_SHORTEST = 48  # Nodes in a stretch; the longest has twice as many.
-_CONTEXT = 8  # Nodes that decide whether to cut before them.
 _LEAST_REPEATS = 3
 _MOST_BODIES = 6
 
@@ -34,10 +32,10 @@ class Stretch(NamedTuple):
 def repeated_stretches(tape: Tape) -> list[list[Stretch]]:
     """Sets of stretches that compute the same function, those that cover most nodes first."""
     ends = [*tape.outputs, *tape.writes.values()]
-    tape.nodes = pruned(tape.nodes, ends)
     uses = use_counts(tape.nodes, ends)
     alike: dict[tuple, list[Stretch]] = defaultdict(list)
-    for nodes in _cut(tape.nodes):
+    for piece in cut([f"{node.op}{[w.shape for w in node.operands[:3]]}" for node in tape.nodes]):
+        nodes = tape.nodes[piece]
         if not any(node.drawn for node in nodes):
             form, stretch = _describe(nodes, uses)
             alike[form].append(stretch)
@@ -106,17 +104,6 @@ class _Copies:
         copy.outputs = tuple(v and Value(v.shape, v.dtype, v.device, copy) for v in node.outputs)
         self._values.update(zip(node.outputs, copy.outputs, strict=True))
         return copy
-
-
-def _cut(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
-    # Not Python's hash, which would cut elsewhere in each process and defeat the compiler's cache.
-    tokens = [f"{node.op}{[w.shape for w in node.operands[:3]]}" for node in nodes]
-    marks = [zlib.crc32("".join(tokens[i : i + _CONTEXT]).encode()) for i in range(len(nodes))]
-    start = 0
-    while start + 2 * _SHORTEST < len(nodes):
-        end = min(range(start + _SHORTEST, start + 2 * _SHORTEST), key=marks.__getitem__)
-        yield nodes[start:end]
-        start = end
 
 
 def _read_for(window: Window) -> Window:

@@ -44,10 +44,11 @@ class Inputs:
         self._gathers: list[tuple[Tensor, Callable[[Sequence[Tensor]], list[Tensor]]]] = []
         self._scatters: list[tuple[list[Tensor], tuple[Tensor, ...]]] = []
         self._fills: list[Callable[[], Any]] = []
+        self._laws: dict[int, tuple] = {}  # By slot.
         self._draws: list[tuple[Hashable, tuple[Tensor, int, Value]]] = []
         self._place = {id(tensor): i for i, tensor in enumerate(arguments)}
 
-        loose = dict(tape.inputs)
+        self._sources, loose = tape.inputs, dict(tape.inputs)
         by_tensor = {id(source.tensor): value for value, source in loose.items()}
         for members, memory in bundles:
             values = [by_tensor.get(id(t)) or Value(t.shape, t.dtype, t.device) for t in members]
@@ -58,7 +59,8 @@ class Inputs:
         kinds: dict[Hashable, list[Value]] = defaultdict(list)
         for value in loose:
             kind = value.dtype, value.device, value.differentiable, value in tape.writes
-            kinds[value if value.size > SMALL_TENSOR else kind].append(value)
+            is_point = value.differentiable and id(loose[value].tensor) in self._place
+            kinds[value if value.size > SMALL_TENSOR or is_point else kind].append(value)
         for values in kinds.values():
             if len(values) > MANY_TENSORS:
                 pieces = self._add_copied(values, [loose[value] for value in values], arguments)
@@ -70,12 +72,35 @@ class Inputs:
                 for value in values:
                     self._add_alone(value, loose[value], arguments)
         self._add_noise(tape)
+        self.members = [self.pools.get(value, [value]) for value in self.values]
+        self.noise_size = sum(self.values[slot].size for slot in self._laws)
+
+    def live(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs other than noise, found by code that autograd and vmap can follow."""
+
+        def found(value: Value) -> Tensor:
+            tensor, part = self._sources[value]
+            if (place := self._place.get(id(tensor))) is not None:
+                return arguments[place]
+            return span(tensor if part is None else part(tensor))
+
+        return [
+            torch.cat([found(v).reshape(-1) for v in self.pools[value]])
+            if value in self.pools
+            else found(value)
+            for value in self.values[: len(self.values) - len(self._laws)]
+        ]
 
     def load(self, arguments: Sequence[Tensor]) -> None:
         for slot, fetch in self.fetches:
             self.tensors[slot] = fetch(arguments)
         for memory, pieces in self._gathers:
             torch.cat(pieces(arguments), out=memory)
+
+    def reads_in_place(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether what was loaded follows ``arguments`` with no need to load them again."""
+        given = set(map(id, arguments))
+        return not self._gathers and all(id(self.tensors[i]) in given for i, _ in self.fetches)
 
     def store(self) -> None:
         """Pass on what a run wrote to the copies of pooled tensors."""
@@ -85,6 +110,10 @@ class Inputs:
     def draw(self) -> None:
         for fill in self._fills:
             fill()
+
+    def noise_rows(self, count: int) -> dict[int, Tensor]:
+        """New noise for ``count`` runs, by slot."""
+        return {slot: noise.rows(law, count, self.values[slot]) for slot, law in self._laws.items()}
 
     def same_noise(self) -> noise.Redraw:
         """A mode in which eager code draws what the graph last saw."""
@@ -150,6 +179,7 @@ class Inputs:
         for (fill, *numbers), values in noise.pooled(tape):
             memory = torch.cat([tape.noise[value].drawn.reshape(-1) for value in values])
             self._fills.append(partial(fill, memory, *numbers))
+            self._laws[len(self.values)] = (fill, *numbers)
             self._add_pool(values, memory)
             start = 0
             for value in values:

@@ -109,7 +109,7 @@ class Reach:
             for key in item:
                 self._slot(dict.get, item, key, f"{name}[{_label(key)}]", users)
         elif isinstance(item, set):
-            self._gauge(frozenset, item, name, users)
+            self._gauge(frozenset if item else len, item, name, users)
         elif isinstance(item, list | deque):
             self._gauge(_Same if item else len, item, name, users)
         elif isinstance(item, Iterator) and users and not hasattr(item, "write"):

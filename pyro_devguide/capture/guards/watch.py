@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from operator import call, is_
+from operator import attrgetter, call, is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.guards.census import Census
-from pyro_devguide.capture.record.hooks import is_hooked
+from pyro_devguide.capture.record.autograd import hooks_of, is_hooked
 
 _TENSOR = "the memory, shape or requires_grad of a tensor"
-_LARGE = 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
+_FEW, _LARGE = 4, 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
 _PLAIN = (numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size)
 
+_requires_grad = attrgetter("requires_grad")
+
 try:
-    from torch._C._dynamo.guards import dict_version
+    from torch._C._dynamo.guards import TensorGuards, dict_version
 except ImportError:
+    TensorGuards = None  # type: ignore[assignment, misc]
 
     def dict_version(_: Any) -> Any:  # type: ignore[misc]
         return object()
@@ -72,6 +74,17 @@ def describe(tensor: Tensor) -> tuple:
     return tensor.shape, tensor.layout, describe(tensor.values())
 
 
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A quick test of whether `describe` would say of other tensors what it says of these."""
+    plain = all(type(t) is Tensor and t.layout is torch.strided for t in tensors)
+    if TensorGuards is None or not plain:
+        return None
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+is_autocasting = torch._C._is_any_autocast_enabled
+
+
 def torch_settings() -> tuple:
     """The global switches that change what a function computes."""
     modes = torch._C._len_torch_function_stack()
@@ -85,7 +98,22 @@ def _place(tensor: Tensor) -> tuple:
 def hook_gauges(leaves: Sequence[Tensor]) -> list[Gauge]:
     """For the first leaves only: with thousands, asking would cost more than the step."""
     name = "the hooks on a parameter"
-    return [Gauge(is_hooked, t, is_hooked(t), name, False) for t in leaves[:_LARGE]]
+    reads = ((hooks_of if hooks_of(t) == (None, None) else is_hooked, t) for t in leaves[:_LARGE])
+    return [Gauge(read, t, read(t), name, False) for read, t in reads]
+
+
+class Census:
+    """Checks that thousands of tensors keep their memory and ``requires_grad``."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
+        self._expected = self._now()
+
+    def unchanged(self) -> bool:
+        return self._now() == self._expected
+
+    def _now(self) -> tuple[list[int], list[bool]]:
+        return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
 
 
 class Guards:
@@ -105,7 +133,9 @@ class Guards:
         self._gauges = [gauge for gauge in watched if isinstance(gauge, Gauge)]
         self._dicts: list[list[Slot]] = []
         for slots in by_holder.values():
-            if len(slots) > _LARGE and isinstance(slots[0].holder, dict):
+            # A module's globals change at every turn of a script's loop; a library's object rests.
+            most = _LARGE if any(slot.users for slot in slots) else _FEW
+            if len(slots) > most and isinstance(slots[0].holder, dict):
                 self._dicts.append(slots)
             else:
                 self._slots += slots
@@ -113,6 +143,12 @@ class Guards:
         self._versions = list(map(dict_version, self._versioned))
         self._slot_columns: list[list] = [[slot[i] for slot in self._slots] for i in range(4)]
         self._gauge_columns: list[list] = [[gauge[i] for gauge in self._gauges] for i in range(3)]
+
+    @property
+    def watched(self) -> list[Slot | Gauge]:
+        """With the census, all that `broken` looks at."""
+        versions = [Gauge(dict_version, each, None, "", False) for each in self._versioned]
+        return [*self._slots, *self._gauges, *versions]
 
     def broken(self) -> str | None:
         """The name of something that has changed, if anything has."""

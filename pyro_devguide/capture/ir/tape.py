@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -89,6 +89,32 @@ class Window(NamedTuple):
         return self._replace(
             shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
         )
+
+    def narrow(self, dim: int, start: int, size: int, step: int = 1) -> Window:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim], strides[dim] = size, strides[dim] * step * (size > 1)
+        offset = self.offset + start * self.strides[dim]
+        return Window(self.value, tuple(shape), tuple(strides), offset, self.detached)
+
+    def unsqueeze(self, dim: int) -> Window:
+        dim %= len(self.shape) + 1
+        shape = (*self.shape[:dim], 1, *self.shape[dim:])
+        return self._replace(shape=shape, strides=(*self.strides[:dim], 0, *self.strides[dim:]))
+
+    def without(self, dims: Container[int]) -> Window:
+        """The first element along each of ``dims``."""
+        return self.permute(tuple(d for d in range(len(self.shape)) if d not in dims))
+
+    def diagonal(self, offset: int, rows: int, columns: int) -> Window:
+        rows, columns = rows % len(self.shape), columns % len(self.shape)
+        down, across = max(-offset, 0), max(offset, 0)
+        size = min(self.shape[rows] - down, self.shape[columns] - across)
+        square = self.narrow(rows, down, size).narrow(columns, across, size)
+        rest, stride = (
+            square.without((rows, columns)),
+            square.strides[rows] + square.strides[columns],
+        )
+        return rest._replace(shape=(*rest.shape, size), strides=(*rest.strides, stride))
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_devguide.capture.ir.tape import Shape, Tape, Value
+from pyro_devguide.capture.ir.tape import Tape, Value
 from pyro_devguide.capture.record import streams
 
 aten = torch.ops.aten
@@ -28,7 +28,11 @@ def _in_place(op: Any) -> Callable[[tuple], tuple]:
 
 
 def _permutation(out: Tensor, size: int) -> None:
-    torch.randperm(size, out=out)
+    if out.dim() == 1:
+        torch.randperm(size, out=out)
+    else:
+        for row in out:
+            row.copy_(torch.randperm(size, device=out.device))
 
 
 # Each maps an operator's arguments to ``(fill, *numbers)``; ``fill(out, *numbers)`` draws again.
@@ -60,12 +64,12 @@ def pooled(tape: Tape) -> list[tuple[tuple, list[Value]]]:
     return list(pools.values())
 
 
-def fresh(law: tuple, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A new draw. Under vmap it starts from a random factory, so that each row gets its own."""
+def rows(law: tuple, count: int, pool: Value) -> Tensor:
+    """``count`` new draws of a pool of noise."""
     fill, *numbers = law
-    if fill is _permutation:
-        return torch.rand(shape, device=device).argsort().to(dtype)
-    return fill(torch.rand(shape, device=device).to(dtype), *numbers)
+    out = torch.empty((count, pool.size), dtype=pool.dtype, device=pool.device)
+    fill(out, *numbers)
+    return out
 
 
 def _bernoulli(probs: Tensor) -> Tensor:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import FrameType
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("pyro_devguide", "pyro", "torch", "opt_einsum", "numpy", "scipy", "pandas", "sklearn"),
     *("matplotlib", "tqdm", "lightning", "pytorch_lightning", "pytest", "_pytest", "hypothesis"),
 }
-# These read a boolean only to raise or warn.
+# These read a boolean only to raise or warn. The first two raise unless it is true.
+DISTRIBUTION_CHECKS = {"Distribution.__init__", "Distribution._validate_sample"}
 _VALIDATORS = {
-    "Distribution.__init__",
-    "Distribution._validate_sample",
+    *DISTRIBUTION_CHECKS,
     "ScaleMessenger.__init__",
     "warn_if_nan",
     "warn_if_inf",
@@ -46,8 +46,8 @@ def user_level() -> int:
     return next((level for level, name in enumerate(names) if not is_library(name)), 1)
 
 
-def in_validation() -> bool:
+def in_validation(validators: Container[str] = _VALIDATORS) -> bool:
     for frame in _frames():
-        if frame.f_code.co_qualname in _VALIDATORS:
+        if frame.f_code.co_qualname in validators:
             return is_library(frame.f_globals.get("__name__"))
     return False

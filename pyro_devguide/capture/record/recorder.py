@@ -27,6 +27,7 @@ from pyro_devguide.capture.ir.tape import (
 from pyro_devguide.capture.record import noise, operators, origins, restating, streams
 from pyro_devguide.capture.record.memory import Memory, memory_order, storage_address
 from pyro_devguide.capture.record.operators import Kind
+from pyro_devguide.capture.strict import excuse
 
 aten = torch.ops.aten
 Finish = Callable[[Any], object]  # Takes the operator's result.
@@ -38,17 +39,18 @@ class Recorder(noise.Interceptor):
     ``failure`` says why the tape is useless, if it is. ``hides_gradients`` is set when
     differentiating the tape would not give autograd's answer, as with a custom backward.
     A ``closed`` run is our own code: it has no inputs but those admitted beforehand.
+    A ``lenient`` one is told that its distributions' checks have passed, whether or not they have.
     """
 
-    def __init__(self, passes: Passes, closed: bool = False) -> None:
+    def __init__(self, passes: Passes, closed: bool = False, lenient: bool = False) -> None:
         super().__init__()
         self.tape = Tape()
         self.builder = Builder(self.tape, passes)
         self.memory = Memory(self.builder, closed)
-        self.failure: Exception | None = None
+        self.failure: Uncapturable | None = None
         self.hides_gradients = False
         self.paused = False
-        self._closed = closed
+        self._closed, self._lenient = closed, lenient
         self._handlers = {kind: getattr(self, f"_on_{kind.name.lower()}") for kind in Kind}
 
     def finish(self, outputs: Sequence[Tensor]) -> Tape:
@@ -67,17 +69,22 @@ class Recorder(noise.Interceptor):
             except Uncapturable as error:
                 self.failure = Uncapturable(f"{error} ({origins.user_line()})")
             except Exception as error:
-                self.failure = error
+                self.failure = Uncapturable(f"recording failed with {excuse(error)}")
         return None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is aten._efficientzerotensor.default:  # Such zeros have no memory to know them by.
+            op = aten.zeros.default
         traits = None if self.paused else self.attempt(operators.traits, op)
         if traits is None:
             return op(*args, **kwargs)
         if traits.restated and (result := noise.restated(self, op, args, kwargs)) is not None:
             return result
         with torch._C.DisableTorchFunction():
+            if self._lenient and traits.kind is Kind.READ and _is_check(op, args[0]):
+                self.attempt(lambda: self.builder.assume(self.memory.read(args[0])))
+                return True
             finish = self.attempt(self._begin, traits.kind, op, args, kwargs)
             try:
                 result = op(*args, **kwargs)
@@ -294,6 +301,11 @@ class Recorder(noise.Interceptor):
 
 def _refuse(reason: str) -> None:
     raise Uncapturable(reason)
+
+
+def _is_check(op: Any, tensor: Tensor) -> bool:
+    reads_flag = op._opname in ("_local_scalar_dense", "is_nonzero") and tensor.dtype is torch.bool
+    return reads_flag and origins.in_validation(origins.DISTRIBUTION_CHECKS)
 
 
 def _listed(result: Any) -> Sequence[Any]:

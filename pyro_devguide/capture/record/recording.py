@@ -1,4 +1,4 @@
-"""Records a loss, and keeps autograd's gradients as the standard that a graph must meet."""
+"""Records a function, or a loss with the gradients that its graph must reproduce."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
+from pyro_devguide.capture.record.autograd import hooks_set_aside, is_hooked
 from pyro_devguide.capture.record.escapes import running
-from pyro_devguide.capture.record.hooks import hooks_set_aside, is_hooked
 from pyro_devguide.capture.record.recorder import Recorder
-from pyro_devguide.placement.rng import generator_states
+from pyro_devguide.errors import INVALID
+from pyro_devguide.placement.rng import borrowed_generators, generator_states
 
 
 @contextmanager
@@ -26,6 +27,36 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def record(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
+) -> tuple[Tape, list[Tensor]]:
+    """The tape of a function of tensors, and its arguments there. The run leaves no mark.
+
+    The examples need not pass validation. Under ``no_grad``, the tape has no gradients.
+    """
+    recorder = Recorder(ALL_PASSES, lenient=True)
+    arguments = [t.detach().contiguous().requires_grad_(t.is_floating_point()) for t in examples]
+    for tensor in arguments:
+        recorder.memory.admit(tensor, Input(tensor), varies=True)
+    try:
+        with borrowed_generators(), running(recorder):
+            outputs = function(*arguments)
+        recorder.attempt(recorder.finish, outputs)
+    except INVALID:
+        if recorder.failure is None:
+            raise
+    finally:
+        recorder.memory.undo()
+    tape = recorder.tape
+    if recorder.failure is not None:
+        raise recorder.failure
+    if tape.branch_varies:
+        raise Uncapturable(f"it branches on a value ({tape.branch})")
+    if recorder.hides_gradients and any(window.carries_gradient for window in tape.outputs):
+        raise Uncapturable("it has a custom gradient")
+    return tape, arguments
 
 
 class Recording:
@@ -69,7 +100,7 @@ class Recording:
         recorder.attempt(self._close)
 
     @property
-    def failure(self) -> Exception | None:
+    def failure(self) -> Uncapturable | None:
         return self._recorder.failure
 
     @property

@@ -1,0 +1,101 @@
+"""Finds the system's C compiler, and builds shared libraries with it."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from pyro_devguide.capture.backends.base import Unavailable
+from pyro_devguide.capture.backends.native import store
+
+FLAGS = (
+    *("-std=gnu11", "-w", "-shared", "-fPIC", "-pipe"),
+    # Only the loops that ask for it are vectorised, which halves the time that -O2 would take.
+    *("-O1", "-fopenmp-simd"),
+    # Not -ffast-math, which would remove the checks for NaN. With contraction, x - x need not be 0.
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
+)
+_THIS_CPU = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+_TRIVIAL = "int dg_nothing;"
+_PATIENCE = 120  # Seconds.
+
+
+class BuildError(Exception):
+    """A compiler that works has refused our source."""
+
+
+class Compiler(NamedTuple):
+    """``macros`` are those that it predefines, which give its version and the CPU's features."""
+
+    command: tuple[str, ...]
+    libraries: tuple[str, ...]
+    macros: str
+
+    def load(self, source: str) -> ctypes.CDLL:
+        """Build ``source``, unless the cache has it. Raises `Unavailable` if nothing builds."""
+        key = hashlib.sha256(repr((self, source)).encode()).hexdigest()[:32]
+        try:
+            return store.load(key, lambda path: self._build(source, path))
+        except OSError as error:
+            raise Unavailable(f"compiled code could not be written or loaded: {error}") from error
+        except BuildError as error:
+            if source == _TRIVIAL:
+                raise Unavailable(str(error)) from error
+            self.load(_TRIVIAL)
+            raise
+
+    def _build(self, source: str, path: Path) -> None:
+        _run([*self.command, "-o", str(path), "-x", "c", "-", *self.libraries], source)
+
+
+def find() -> Compiler:
+    """``$CC``, or else the first of the usual names. Raises `Unavailable`."""
+    given = shlex.split(os.environ.get("CC", ""))
+    for name, *options in [given] if given else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(name):
+            return _probe(path, *options)
+    raise Unavailable(f"no C compiler was found{f' at CC={given[0]}' if given else ''}")
+
+
+@cache
+def _probe(*program: str) -> Compiler:
+    source = "#if __has_include(<features.h>)\n#include <features.h>\n#endif\n"
+    for target in ([_THIS_CPU], []):
+        command = [*program, *FLAGS, *target]
+        try:
+            macros = _run([*command, "-dM", "-E", "-x", "c", "-"], source)
+            break
+        except BuildError as error:
+            if not target:
+                raise Unavailable(str(error)) from None
+    vector, libraries = "", ["-lm"]
+    if all(f"#define {name} " in macros for name in ("__GLIBC__", "__x86_64__")):
+        libraries.insert(0, "-lmvec")
+        if "#define __clang__ " in macros:
+            command.append("-fveclib=libmvec")
+        else:
+            vector = '__attribute__((simd("notinbranch")))'
+    macros = "\n".join(sorted(macros.splitlines()))
+    return Compiler((*command, f"-DDG_VECTOR={vector}"), tuple(libraries), macros)
+
+
+def _run(command: list[str], source: str) -> str:
+    try:
+        done = subprocess.run(
+            command, input=source, capture_output=True, errors="replace", timeout=_PATIENCE
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"the C compiler {command[0]} failed: {type(error).__name__}") from error
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise BuildError(f"the C compiler {command[0]} failed: {cause}")
+    return done.stdout

@@ -1,0 +1,249 @@
+"""Lowers reductions, cumulative sums, and the operators that are built from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from pyro_devguide.capture.backends.native.rules import RULES, aten, lowers
+from pyro_devguide.capture.backends.native.statements import (
+    REALS,
+    Combine,
+    Writer,
+    fresh,
+    positions,
+)
+from pyro_devguide.capture.ir.tape import Window
+
+Dims = int | Sequence[int] | None
+Type = torch.dtype
+
+
+def _dims(x: Window, dim: Dims) -> list[int]:
+    """No dimensions at all mean every one."""
+    given = [dim] if isinstance(dim, int) else dim
+    return [d % len(x.shape) for d in given] if given and x.shape else [*range(len(x.shape))]
+
+
+def _shaped(result: Window, dims: Sequence[int], keepdim: bool) -> Window:
+    return result if keepdim else result.without(dims)
+
+
+def _fold(
+    combine: Combine,
+    out: Writer,
+    dtype: Type,
+    /,
+    x: Window,
+    dim: Dims = None,
+    keepdim: bool = False,
+    **_: Any,
+) -> Window | None:
+    if combine in "&|":
+        if dim == []:  # Unlike a sum, these then reduce nothing.
+            return None
+        dtype = torch.bool
+    dims = _dims(x, dim)
+    return _shaped(out.reduce(combine, dims, "{x}", dtype, x=x), dims, keepdim)
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList)(partial(_fold, "+"))
+lowers(aten.prod.default, aten.prod.dim_int)(partial(_fold, "*"))
+lowers(aten.all.default, aten.all.dim, aten.all.dims)(partial(_fold, "&"))
+lowers(aten.any.default, aten.any.dim, aten.any.dims)(partial(_fold, "|"))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def _mean(
+    out: Writer, dtype: Type, /, x: Window, dim: Dims = None, keepdim: bool = False, **_: Any
+) -> Window:
+    dims = _dims(x, dim)
+    total = out.reduce("+", dims, "{x}", dtype, x=x)
+    count = math.prod(x.shape[d] for d in dims)
+    return _shaped(out.map("{total} / {count}", dtype, total=total, count=count), dims, keepdim)
+
+
+@lowers(aten.var.correction)
+def _variance(
+    out: Writer,
+    dtype: Type,
+    /,
+    x: Window,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Window:
+    dims, mean = _dims(x, dim), _mean(out, dtype, x, dim, True)
+    total = out.reduce("+", dims, "({x} - {mean}) * ({x} - {mean})", dtype, x=x, mean=mean)
+    count = max(0, math.prod(x.shape[d] for d in dims) - (1 if correction is None else correction))
+    return _shaped(out.map("{total} / {count}", dtype, total=total, count=count), dims, keepdim)
+
+
+@lowers(aten.std.correction)
+def _deviation(out: Writer, dtype: Type, /, *args: Any, **kwargs: Any) -> Window:
+    return out.map("sqrt$({x})", dtype, x=_variance(out, dtype, *args, **kwargs))
+
+
+@lowers(aten.linalg_vector_norm.default)
+def _norm(
+    out: Writer,
+    dtype: Type,
+    /,
+    x: Window,
+    order: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    **_: Any,
+) -> Window | None:
+    if order not in (1, 2):
+        return None
+    dims = _dims(x, dim)
+    total = out.reduce("+", dims, "{x} * {x}" if order == 2 else "fabs$({x})", dtype, x=x)
+    return _shaped(out.map("sqrt$({x})", dtype, x=total) if order == 2 else total, dims, keepdim)
+
+
+def _extreme(
+    which: Combine, out: Writer, _: Type, /, x: Window, dim: Dims = None, keepdim: bool = False
+) -> Window:
+    dims, dtype = _dims(x, dim), x.value.dtype
+    if dtype is torch.bool:
+        which = "|" if which == "max" else "&"
+    best = out.reduce(which, dims, "{x}", dtype, x=x)
+    if dtype in REALS:  # C's comparisons pass over a NaN.
+        spoilt = out.reduce(
+            "|", dims, "{x}", torch.bool, x=out.map("{x} != {x}", dtype, torch.bool, x=x)
+        )
+        best = out.map("{mask} ? DG_NAN : {best}", dtype, mask=spoilt, best=best)
+    return _shaped(best, dims, keepdim)
+
+
+def _extreme_and_index(
+    which: Combine, out: Writer, dtype: Type, /, x: Window, dim: int, keepdim: bool = False
+) -> list[Window] | None:
+    if not x.shape:
+        return None
+    dims, best = _dims(x, dim), _extreme(which, out, dtype, x, dim, True)
+    found = out.map("({x} == {best}) | ({x} != {x})", x.value.dtype, torch.bool, x=x, best=best)
+    first = first_where(out, found, dims[0])
+    return [_shaped(best, dims, keepdim), _shaped(first, dims, keepdim)]
+
+
+def first_where(out: Writer, flags: Window, dim: int) -> Window:
+    """The index of the first true flag along ``dim``, or else the size of that dimension."""
+    operands: dict[str, Any] = {"position": positions(flags.shape, dim), "size": flags.shape[dim]}
+    formula = "{mask} ? {position} : {size}"
+    return out.reduce("min", [dim], formula, torch.int64, mask=flags, **operands)
+
+
+def _index_of(
+    which: Combine,
+    out: Writer,
+    dtype: Type,
+    /,
+    x: Window,
+    dim: int | None = None,
+    keepdim: bool = False,
+) -> Window | None:
+    if dim is None and len(x.shape) != 1:
+        return None
+    both = _extreme_and_index(which, out, dtype, x, dim or 0, keepdim)
+    return both and both[1]  # type: ignore[return-value]
+
+
+lowers(aten.amax.default, aten.max.default)(partial(_extreme, "max"))
+lowers(aten.amin.default, aten.min.default)(partial(_extreme, "min"))
+lowers(aten.max.dim)(partial(_extreme_and_index, "max"))
+lowers(aten.min.dim)(partial(_extreme_and_index, "min"))
+lowers(aten.argmax.default)(partial(_index_of, "max"))
+lowers(aten.argmin.default)(partial(_index_of, "min"))
+
+
+def _exponentials(
+    out: Writer, dtype: Type, x: Window, dims: Sequence[int], top: Window
+) -> tuple[Window, Window, Window]:
+    """``x - top``, its exponentials, and their sums."""
+    shifted = out.map("{x} - {top}", dtype, x=x, top=top)
+    terms = out.map("exp$({x})", dtype, x=shifted)
+    return shifted, terms, out.reduce("+", dims, "{x}", dtype, x=terms)
+
+
+@lowers(aten.logsumexp.default)
+def _logsumexp(out: Writer, dtype: Type, /, x: Window, dim: Dims, keepdim: bool = False) -> Window:
+    dims = _dims(x, dim)
+    top = out.reduce("max", dims, "{x}", dtype, x=x)
+    top = out.map("fabs$({top}) == DG_INF ? 0 : {top}", dtype, top=top)
+    total = _exponentials(out, dtype, x, dims, top)[2]
+    return _shaped(out.map("log$({total}) + {top}", dtype, total=total, top=top), dims, keepdim)
+
+
+@lowers(aten._softmax.default)
+def _softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
+    dims = _dims(x, dim)
+    _, terms, total = _exponentials(out, dtype, x, dims, out.reduce("max", dims, "{x}", dtype, x=x))
+    return out.map("{terms} / {total}", dtype, terms=terms, total=total)
+
+
+@lowers(aten._log_softmax.default)
+def _log_softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
+    dims = _dims(x, dim)
+    x, _, total = _exponentials(out, dtype, x, dims, out.reduce("max", dims, "{x}", dtype, x=x))
+    return out.map("{x} - {y}", dtype, x=x, y=out.map("log$({x})", dtype, x=total))
+
+
+@lowers(aten._softmax_backward_data.default)
+def _softmax_gradient(
+    out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
+) -> Window:
+    total = out.reduce("+", _dims(y, dim), "{g} * {y}", dtype, g=g, y=y)
+    return out.map("{y} * ({g} - {total})", dtype, y=y, g=g, total=total)
+
+
+@lowers(aten._log_softmax_backward_data.default)
+def _log_softmax_gradient(
+    out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
+) -> Window:
+    total = out.reduce("+", _dims(y, dim), "{g}", dtype, g=g)
+    return out.map("{g} - exp$({y}) * {total}", dtype, y=y, g=g, total=total)
+
+
+@lowers(aten.log_sigmoid_forward.default)
+def _log_sigmoid(out: Writer, dtype: Type, /, x: Window) -> list[Window]:
+    return [out.map("dg_log_sigmoid$({x})", dtype, x=x), out.map("exp$(-fabs$({x}))", dtype, x=x)]
+
+
+@lowers(aten.binary_cross_entropy_with_logits.default)
+def _cross_entropy(
+    out: Writer,
+    dtype: Type,
+    /,
+    x: Window,
+    y: Window,
+    weight: Any = None,
+    pos_weight: Any = None,
+    reduction: int = 1,
+) -> Window | None:
+    if weight is not None or pos_weight is not None:
+        return None
+    losses = out.map("(1 - {y}) * {x} - dg_log_sigmoid$({x})", dtype, x=x, y=y)
+    reduce = {1: _mean, 2: RULES[aten.sum.default]}.get(reduction)
+    return reduce(out, dtype, losses) if reduce else losses
+
+
+def _cumulative(
+    combine: Combine, out: Writer, dtype: Type, /, x: Window, dim: int, **_: Any
+) -> Window:
+    if not x.shape or (size := x.shape[dim]) == 1:
+        return x
+    running = fresh(x.shape, torch.float64 if dtype in REALS else torch.int64)  # As in ATen.
+    out.store(running, out.converted(x, dtype))
+    earlier = {"earlier": running.narrow(dim, 0, size - 1)}
+    out.effect(f"*{{out}} {combine}= *{{earlier}}", running.narrow(dim, 1, size - 1), earlier)
+    return running
+
+
+lowers(aten.cumsum.default)(partial(_cumulative, "+"))
+lowers(aten.cumprod.default)(partial(_cumulative, "*"))

@@ -1,0 +1,24 @@
+"""The table of lowering rules, which `reductions`, `indexing` and `linalg` fill."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+aten = torch.ops.aten
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[Any, Callable[..., Any]] = {}
+"""Each is called as ``rule(writer, dtype, *args, **kwargs)``, with the operator's own arguments
+and windows for tensors; ``dtype`` is that of the first result. It returns a window for each
+result, or None to leave the call to ATen."""
+
+
+def lowers(*operators: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register

@@ -1,0 +1,45 @@
+/* Checks that objects and tensors are as they were. It is called with the GIL held, and is handed
+   the functions of CPython and torch that it needs, so that it builds with no header. */
+
+struct functions {
+    void *(*dict_item)(void *dict, void *key);
+    long (*length)(void *object);
+    void *(*call)(void *function, ...);
+    int (*compare)(void *first, void *second, int how);
+    void (*release)(void *object);
+    void (*clear_error)(void);
+    int (*memory)(void **handle, void **memory); /* A handle points to a TensorImpl's address. */
+    _Bool (*requires_grad)(void *tensor);
+};
+
+enum kind { ITEM, LENGTH, SAME, EQUAL, MEMORY, TRAINABLE };
+enum { PYTHON_EQ = 2 };
+
+struct check {
+    long kind;
+    void *read, *holder, *key, *expected;
+};
+
+static int holds(const struct functions *f, struct check *c) {
+    void *found;
+    switch (c->kind) {
+    case ITEM: return f->dict_item(c->holder, c->key) == c->expected;
+    case LENGTH: return f->length(c->holder) == (long)c->expected;
+    case MEMORY: return !f->memory(&c->holder, &found) && found == c->expected;
+    case TRAINABLE: return f->requires_grad(c->holder) == (c->expected != 0);
+    }
+    found = f->call(c->read, c->holder, c->key, (void *)0); /* A null key ends the arguments. */
+    int held = found == c->expected ||
+               (found && c->kind == EQUAL && f->compare(found, c->expected, PYTHON_EQ) == 1);
+    f->release(found);
+    return held;
+}
+
+_Bool dg_unchanged(const struct functions *f, struct check *checks, long count) {
+    for (long i = 0; i < count; i++)
+        if (!holds(f, checks + i)) {
+            f->clear_error(); /* The slow check that follows meets any error again. */
+            return 0;
+        }
+    return 1;
+}
