@@ -15,13 +15,19 @@ import pyro_devguide as dg
 from benchmarks import workloads
 from benchmarks.timing import median_seconds, seconds
 
+OURS = ("ours", "auto", "inductor")
+
 
 def pyro_step(library, guide_name, model, args):
-    guides = dg if library in ("ours", "auto") else autoguide
+    guides = dg if library in OURS else autoguide
     guide = getattr(guides, guide_name)(model, init_loc_fn=autoguide.init_to_feasible)
     optim = pyro.optim.Adam({"lr": 0.01})
+    if library == "inductor":
+        from pyro_devguide.capture.backends.native import backend
+
+        backend.covers = lambda tape: False
     if guides is dg:
-        options = {"compile": True} if library == "ours" else {}
+        options = {} if library == "auto" else {"compile": True}
         svi = dg.SVI(model, guide, optim, dg.SurrogateELBO(), **options)
     elif library == "jit":
         svi = infer.SVI(model, guide, optim, infer.JitTrace_ELBO(ignore_jit_warnings=True))
@@ -30,7 +36,8 @@ def pyro_step(library, guide_name, model, args):
     return lambda: svi.step(*args)
 
 
-def numpyro_step(name, guide_name, args):
+def numpyro_svi(name, guide_name, args, particles=1):
+    """NumPyro's ``SVI`` on a workload's twin, its data, and a key."""
     import jax
     import numpyro
 
@@ -40,40 +47,65 @@ def numpyro_step(name, guide_name, args):
     guide = getattr(numpyro.infer.autoguide, guide_name)(
         model, init_loc_fn=numpyro.infer.init_to_feasible
     )
-    svi = numpyro.infer.SVI(model, guide, numpyro.optim.Adam(0.01), numpyro.infer.Trace_ELBO())
-    data, update = [jax.numpy.asarray(a.cpu().numpy()) for a in args], jax.jit(svi.update)
-    state = None
+    elbo = numpyro.infer.Trace_ELBO(particles)
+    data = [jax.numpy.asarray(a.cpu().numpy()) for a in args]
+    return numpyro.infer.SVI(model, guide, numpyro.optim.Adam(0.01), elbo), data, jax.random.key(0)
+
+
+def numpyro_step(name, guide_name, args):
+    import jax
+
+    svi, data, key = numpyro_svi(name, guide_name, args)
+    update, state = jax.jit(svi.update), None
 
     def step():
         nonlocal state
-        state, loss = update(state or svi.init(jax.random.key(0), *data), *data)
+        state, loss = update(state or svi.init(key, *data), *data)
         return float(loss)
 
     return step
 
 
+def numpyro_run(name, guide_name, args, steps):
+    """``SVI.run`` with no progress bar, which is one ``scan`` and NumPyro's fastest way."""
+    svi, data, key = numpyro_svi(name, guide_name, args)
+    return seconds(lambda: float(svi.run(key, steps, *data, progress_bar=False).losses[-1]))
+
+
+def elapsed_after_each(step, steps, patience):
+    start, elapsed = time.perf_counter(), []
+    while len(elapsed) < steps and not (len(elapsed) > 3 and elapsed[-1] - elapsed[0] > patience):
+        step()
+        elapsed.append(time.perf_counter() - start)
+    each = (elapsed[-1] - elapsed[0]) / (len(elapsed) - 1)
+    return elapsed + [elapsed[-1] + each * (n + 1) for n in range(steps - len(elapsed))]
+
+
 def main(library, name, size, guide_name, device, steps=0):
-    """``steps`` asks for the time elapsed after each of so many steps, not for a warm step."""
+    """``steps`` asks for the time elapsed after each of so many steps, not for a warm step.
+
+    Stock Pyro stops after three seconds, and the rest is extrapolated.
+    """
+    steps, sizes = int(steps), [int(size)] * (size != "0")
     torch.set_num_threads(1)
     pyro.set_rng_seed(0)
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # Its imports are nobody's set-up.
     with nullcontext() if device == "cpu" else torch.device(device):
-        model, args = getattr(workloads, name)(*filter(None, [int(size)]))
+        model, args = getattr(workloads, name)(*sizes)
         if library == "numpyro":
+            args = workloads.ragged_groups(*sizes) if name == "ragged" else args
+            if steps:
+                return {"elapsed": [numpyro_run(name, guide_name, args, steps)]}
             step = numpyro_step(name, guide_name, args)
         else:
             step = pyro_step(library, guide_name, model, args)
-        if int(steps):
-            start, elapsed = time.perf_counter(), []
-            for _ in range(int(steps)):
-                step()
-                elapsed.append(time.perf_counter() - start)
-            return {"elapsed": elapsed}
-        first = seconds(step)
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        for _ in range(2 if library == "jit" else 0):  # TorchScript optimises on later calls.
-            first += seconds(step)
-        return {"first": first, "step": median_seconds(step), "megabytes": megabytes}
+        if steps:
+            found = {"elapsed": elapsed_after_each(step, steps, 3 if library == "stock" else 1e9)}
+        else:
+            # TorchScript optimises on later calls.
+            found = {"first": sum(seconds(step) for _ in range(3 if library == "jit" else 1))}
+            found["step"] = median_seconds(step)
+        return found | {"megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ Run ``python -m benchmarks.fit``, or name one of ``accuracy step``. Needs NumPyr
 """
 
 import argparse
+import os
+import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -22,7 +26,8 @@ from numpyro import infer as ninfer
 from pyro.infer import autoguide
 
 import pyro_devguide as dg
-from benchmarks.timing import Figure, median_seconds, report
+from benchmarks import contestant, workloads
+from benchmarks.timing import Figure, report, seconds
 from examples import eight_schools, nile, penguins
 
 DATA = Path(eight_schools.__file__).parent / "data"
@@ -113,9 +118,11 @@ def error(draws: Draws, exact: Draws, limits: tuple[float, float]) -> float:
 
 
 def ours(example: Example) -> Iterator[tuple[float, Draws]]:
-    start = time.perf_counter()
-    result = dg.fit(example.model, kwargs=example.tensors())
-    yield time.perf_counter() - start, {k: v.numpy() for k, v in result.draws(20_000).items()}
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
+        start = time.perf_counter()
+        result = dg.fit(example.model, kwargs=example.tensors())
+        spent = time.perf_counter() - start
+    yield spent, {k: v.numpy() for k, v in result.draws(20_000).items()}
 
 
 def stock_pyro(example: Example, rate: float) -> Iterator[tuple[float, Draws]]:
@@ -160,8 +167,8 @@ def race(
     seen = []
     for run in runs:
         with suppress(ValueError):  # A peer's run may diverge.
-            for seconds, draws in run:
-                seen.append((seconds, error(draws, exact, example.limits)))
+            for spent, draws in run:
+                seen.append((spent, error(draws, exact, example.limits)))
                 if seen[-1][1] <= 1:
                     break
     return min(seen, key=lambda each: (max(each[1], 1), each[0]), default=(0.0, np.inf))
@@ -177,9 +184,9 @@ def accuracy() -> Iterator[Figure]:
             "NumPyro": [numpyro_run(example, rate) for rate in RATES],
         }
         for name, runs in contenders.items():
-            seconds, worst = race(example, exact, runs)
+            spent, worst = race(example, exact, runs)
             outcome = "accurate after" if worst <= 1 else "never accurate; nearest after"
-            yield Figure(f"{example.name}, {name}: {outcome}", seconds, "s")
+            yield Figure(f"{example.name}, {name}: {outcome}", spent, "s")
             limit = 1 if name == "fit" else None
             yield Figure(
                 f"{example.name}, {name}: worst error over its limit", worst, at_most=limit
@@ -187,25 +194,33 @@ def accuracy() -> Iterator[Figure]:
 
 
 def step() -> Iterator[Figure]:
-    example, steps, clock = examples()[0], 20_000, []
-    svi, _ = numpyro_svi(example, 0.01)
-    state = svi.init(jax.random.key(0), **example.data)
-    scan = jax.jit(
-        lambda s: jax.lax.scan(lambda s, _: svi.update(s, **example.data), s, length=steps)
-    )
-    jax.block_until_ready(scan(state))
-    theirs = median_seconds(lambda: jax.block_until_ready(scan(state))) / steps
+    """With a full-rank guide, at one particle and at the number that ``fit`` would choose."""
+    for name, target, counts in (("eight_schools", 3, (1, 64)), ("logistic", 1.2, (1, 16))):
+        for particles in counts:
+            theirs, mine = steps_in_turns(name, particles)
+            times = f"{1e6 * theirs:.1f} / {1e6 * mine:.1f} µs"
+            label = f"{name}, {particles} at a time: NumPyro's scan / fit ({times})"
+            yield Figure(label, theirs / mine, at_least=target)
 
-    def tick(run: Any) -> None:
-        if run.step >= steps:  # By now the step is compiled.
-            clock.append((run.step, time.perf_counter()))
 
-    dg.fit(example.model, kwargs=example.tensors(), particles=1, steps=3 * steps, callbacks=tick)
-    (first, start), (last, end) = clock[0], clock[-1]
-    mine = (end - start) / (last - first)
-    yield Figure("eight schools, one particle: NumPyro's scan", 1e6 * theirs, "µs a step")
-    yield Figure("eight schools, one particle: fit", 1e6 * mine, "µs a step")
-    yield Figure("fit's step over NumPyro's", mine / theirs, at_most=3)
+def steps_in_turns(name: str, particles: int, turn: int = 2000) -> tuple[float, float]:
+    """Median seconds for a step of each. ``fit``'s include its snapshots and checks."""
+    pyro.set_rng_seed(0)
+    model, args = getattr(workloads, name)()
+    svi, data, key = contestant.numpyro_svi(name, "AutoMultivariateNormal", args, particles)
+    state = svi.init(key, *data)
+    scan = jax.jit(lambda s: jax.lax.scan(lambda s, _: svi.update(s, *data), s, length=turn))
+    turns, last = [], [0, 0.0]
+
+    def take_turns(run: Any) -> None:
+        if run.step >= last[0] + turn:
+            mine = (time.perf_counter() - last[1]) / (run.step - last[0])
+            turns.append((seconds(lambda: jax.block_until_ready(scan(state))) / turn, mine))
+            last[:] = run.step, time.perf_counter()
+
+    dg.fit(model, *args, particles=particles, steps=15 * turn, callbacks=take_turns)
+    theirs, mine = (statistics.median(each) for each in zip(*turns[1:], strict=True))
+    return theirs, mine
 
 
 def main() -> None:

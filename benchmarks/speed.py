@@ -1,19 +1,22 @@
-"""A warm step of stock Pyro, its JIT, NumPyro and pyro_devguide, side by side.
+"""Whole runs and warm steps of stock Pyro, its JIT, NumPyro and pyro_devguide, side by side.
 
-Run ``python -m benchmarks.speed [section ...]``. All four use Adam and one particle, and read the
-loss back at every step; validation is at each library's default.
+Run ``python -m benchmarks.speed [section ...]``. All four use Adam and one particle; validation is
+at each library's default. Every process starts with empty caches.
 """
 
 import argparse
 import functools
 import json
 import os
-import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 
-from benchmarks.timing import Figure, report
+import pyro
+
+from benchmarks import contestant, workloads
+from benchmarks.timing import Figure, median_seconds, report
 
 LIBRARIES = {"stock": "Pyro", "jit": "Pyro JIT", "numpyro": "NumPyro", "ours": "pyro_devguide"}
 GUIDES = ("AutoDiagonalNormal", "AutoNormal")
@@ -21,6 +24,28 @@ GUIDES = ("AutoDiagonalNormal", "AutoNormal")
 LARGEST = {"stock": 10_000, "jit": 100, "numpyro": 100, "ours": 10_000}
 SIZES = (10, 30, 100, 1000, 10_000)
 IRREGULAR = {"ragged": 300, "mixed": 300, "recurrent": 30, "gru": 30}
+STEPS = 3000
+# A workload, its size, and the least gain over Pyro. Loops are cut to what NumPyro can compile.
+WHOLE_RUNS = [
+    ("eight_schools", 0, 12),
+    ("logistic", 0, 10),
+    ("counts", 0, 12),
+    ("mixture", 0, None),
+    ("network", 0, None),
+    ("smoothing", 0, 25),
+    ("wide", 100, None),
+    ("chain", 100, None),
+    ("ragged", 50, None),
+    ("mixed", 5, None),
+    ("recurrent", 100, None),
+    ("gru", 100, None),
+]
+LARGE = [
+    ("logistic", 200_000),
+    ("counts", 200_000),
+    ("mixture", 200_000),
+    ("wide_by_hand", 100_000),
+]
 
 
 def run(device, library, workload, size=0, guide=GUIDES[0], steps=0):
@@ -28,29 +53,23 @@ def run(device, library, workload, size=0, guide=GUIDES[0], steps=0):
 
 
 @functools.cache
-def primed_cache():
-    """Inductor's cache after one unrelated compile: its headers, and its probes of the CPU."""
-    folder = tempfile.TemporaryDirectory()
-    script = "import torch; torch.compile(torch.sin)(torch.ones(64))"
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder.name}
-    subprocess.run([sys.executable, "-W", "ignore", "-c", script], env=environment, check=True)
-    return folder
-
-
-@functools.cache
 def measured(device, library, workload, size, guide, steps):
-    """Kernels are never cached. A run of ``steps`` starts with no cache at all."""
+    """The library "replay" is ours with no compiler."""
+    settings = {"OMP_NUM_THREADS": "1"}
+    if library == "replay":
+        library, settings["CC"] = "ours", "no-compiler"
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.contestant"]
     command += map(str, (library, workload, size, guide, device, steps))
     with tempfile.TemporaryDirectory() as folder:
-        if not steps:
-            shutil.copytree(primed_cache().name, folder, dirs_exist_ok=True)
-        cold = {"TORCHINDUCTOR_CACHE_DIR": folder} | ({"TMPDIR": folder} if steps else {})
-        environment = os.environ | {"OMP_NUM_THREADS": "1"} | cold
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        settings |= dict.fromkeys(("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), folder)
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{library} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout)
+
+
+def named(workload, size):
+    return f"{workload}({size})" if size else workload
 
 
 def against(device, library, label, target, *case):
@@ -60,10 +79,48 @@ def against(device, library, label, target, *case):
     return Figure(name, theirs["step"] / ours["step"], at_least=target)
 
 
+def whole(device):
+    """3,000 steps with default options and ``AutoNormal``, set-up and compiling included."""
+
+    def ratio(library, workload, size, target):
+        theirs, ours = (
+            run(device, each, workload, size, GUIDES[1], STEPS)["elapsed"][-1]
+            for each in (library, "auto")
+        )
+        name = f"{named(workload, size)}: {LIBRARIES[library]} / ours"
+        return Figure(f"{name} ({theirs:,.1f} / {ours:.2f} s)", theirs / ours, at_least=target)
+
+    for workload, size, target in WHOLE_RUNS:
+        yield ratio("stock", workload, size, target)
+        yield ratio("numpyro", workload, size, 3)
+    for workload in ("wide", "chain"):
+        yield ratio("stock", workload, 1000, 600)
+
+
 def small(device):
     for workload, target in (("eight_schools", 30), ("logistic", 20)):
-        for library, least in (("stock", target), ("jit", None), ("numpyro", 1)):
-            yield against(device, library, workload, least, workload)
+        yield against(device, "stock", workload, target, workload)
+        yield against(device, "jit", workload, None, workload)
+        yield (
+            in_turns(workload)
+            if device == "cpu"
+            else against(device, "numpyro", workload, 1, workload)
+        )
+
+
+def in_turns(workload):
+    """Steps this short follow the machine's load, so the two take turns in one process."""
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    model, args = getattr(workloads, workload)()
+    steps = [
+        contestant.numpyro_step(workload, GUIDES[0], args),
+        contestant.pyro_step("ours", GUIDES[0], model, args),
+    ]
+    turns = [[median_seconds(step, 0.05) for step in steps] for _ in range(41)][1:]
+    theirs, ours = (1e3 * statistics.median(each) for each in zip(*turns, strict=True))
+    name = f"{workload}: NumPyro / ours ({theirs:.3f} / {ours:.3f} ms)"
+    return Figure(name, statistics.median(a / b for a, b in turns), at_least=5)
 
 
 def loops(device):
@@ -87,15 +144,31 @@ def irregular(device):
         yield against(device, "stock", workload, target, workload)
 
 
+def backends(device):
+    """On the CPU, the native back end beside the other two."""
+    for workload, size in [("eight_schools", 0), *LARGE] if device == "cpu" else []:
+        native, replay, inductor = (
+            run(device, each, workload, size) for each in ("ours", "replay", "inductor")
+        )
+        name = named(workload, size)
+        yield Figure(f"{name}: native step", native["step"] * 1e3, "ms")
+        yield Figure(f"{name}: replayed / native step", replay["step"] / native["step"])
+        yield Figure(f"{name}: Inductor's / native step", inductor["step"] / native["step"])
+        yield Figure(f"{name}: Inductor's / native first step", inductor["first"] / native["first"])
+        memory = native["megabytes"] / replay["megabytes"]
+        yield Figure(f"{name}: native / replayed peak memory", memory, at_most=1.1)
+
+
 def automatic(device):
-    """With a cold cache, the worst ratio over all run lengths to 1.5x Pyro's time plus a second."""
-    for workload, size, steps in (("eight_schools", 0, 30_000), ("wide", 300, 12_000)):
-        ours = run(device, "auto", workload, size, steps=steps)["elapsed"]
-        stock = run(device, "stock", workload, size, steps=12)["elapsed"]
-        each = run(device, "stock", workload, size)["step"]
-        stock += [stock[-1] + each * (n + 1) for n in range(steps - len(stock))]
+    """The worst ratio, over all run lengths, to 1.5x Pyro's time plus a second."""
+    for workload, size in (("eight_schools", 0), ("counts", 0), ("wide", 1000)):
+        ours, stock = (
+            run(device, each, workload, size, GUIDES[1], STEPS)["elapsed"]
+            for each in ("auto", "stock")
+        )
         worst = max(a / (1.5 * b + 1) for a, b in zip(ours, stock, strict=True))
-        yield Figure(f'{workload}: compile="auto" / its allowance, at worst', worst, at_most=1)
+        name = f'{named(workload, size)}: compile="auto" / its allowance, at worst'
+        yield Figure(name, worst, at_most=1)
 
 
 def plot(device, path):
@@ -115,7 +188,10 @@ def plot(device, path):
 
 
 def main():
-    sections = {section.__name__: section for section in (small, loops, irregular, automatic)}
+    sections = {
+        section.__name__: section
+        for section in (whole, automatic, small, loops, irregular, backends)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default all")
     parser.add_argument("--device", default="cpu")

@@ -130,9 +130,13 @@ def chain(steps=1000):
     return model, (torch.randn(steps).cumsum(0) / 10,)
 
 
+def ragged_groups(count=500):
+    return [torch.randn(1 + g * 7 % 60) for g in range(count)]
+
+
 def ragged(groups=500):
     """A dict of groups of unequal size, with a plate in each, gaps, and a prior of its own."""
-    data = {f"g{g}": torch.randn(1 + g * 7 % 60) for g in range(groups)}
+    data = {f"g{g}": y for g, y in enumerate(ragged_groups(groups))}
 
     def model():
         mean = pyro.sample("mean", dist.Normal(0.0, 5.0))

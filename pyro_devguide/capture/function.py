@@ -17,7 +17,7 @@ from pyro_devguide.capture.backends.program import Program
 from pyro_devguide.capture.backends.replay import Replay
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Inputs
-from pyro_devguide.capture.ir.tape import ALL_PASSES
+from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
 from pyro_devguide.capture.record.recording import collector_paused, record
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.placement.rng import borrowed_generators
@@ -29,8 +29,8 @@ _Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _NOISE_AT_ONCE = 1 << 16  # Elements.
 
 
-class Disagreement(Exception):
-    """A graph did not reproduce what it was made from."""
+class WrongResult(Exception):
+    """A back end did not reproduce the graph that it was made from."""
 
 
 class CapturedFunction:
@@ -129,18 +129,13 @@ class CapturedFunction:
     @collector_paused()
     def compile(self) -> None:
         """Move to a faster back end. On a fault, stay and note why."""
-        compilation = self.compilation
         try:
-            expected = self._trial(vars(self).get("backend", self._run_batched))
-        except BAD_VALUE:
-            return
-        if not expected[len(self.program.tape.outputs) - 1]:
-            return  # A run that is not valid proves little. A later one will serve.
-        try:
-            for backend in compilation.backends(self.inputs.tensors):
+            if (expected := self._standard()) is None:
+                return
+            for backend in self.compilation.backends(self.inputs.tensors):
                 self._check(backend, expected)
                 self.backend, self.compiled = backend, True
-        except Unavailable as error:
+        except (Unavailable, Uncapturable) as error:
             self.obstacle = str(error)
         except Exception as error:
             self.obstacle = excuse(error)
@@ -181,9 +176,17 @@ class CapturedFunction:
             for v, shape, *_ in self.program.tape.outputs
         ]
 
+    def _standard(self) -> list[Tensor] | None:
+        """What a new back end must give. None if this run is not valid, and so proves little."""
+        try:
+            expected = self._trial(vars(self).get("backend", self._run_batched))
+        except BAD_VALUE:
+            return None
+        return expected if expected[len(self.program.tape.outputs) - 1] else None
+
     def _check(self, backend: Backend, expected: Sequence[Tensor]) -> None:
         if not agreement.agree(lambda: self._trial(backend), expected, self._sensitive(), self.eps):
-            raise Disagreement(f"the graph gave another result when {backend.description}")
+            raise WrongResult(f"the graph gave another result when {backend.description}")
 
     def _trial(self, runner: _Runner) -> list[Tensor]:
         """All that a run returns and writes. The run is then taken back."""

@@ -15,27 +15,29 @@ from pyro_devguide.capture.function import CapturedFunction, Result
 _MAPPED_OPERATOR = 80
 _COMPILING, _COMPILED_OPERATOR = 3e5, 1200
 _FEW_ELEMENTS = 1 << 17  # Past this, vmap's overhead is small, and its larger products win.
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
 
 
 class Gradient(CapturedFunction):
     """The first output of ``function``, and its gradient with respect to the first argument.
 
     Points are mapped with vmap until that has cost as much as compiling would; then they loop in
-    compiled code. ``elements`` is about how many numbers the function holds for one point.
+    native code. ``elements`` is about how many numbers the function holds for one point.
     """
 
     def __init__(self, function: CapturedFunction, elements: int) -> None:
         super().__init__(function.graph, function.eps)
         size = self.graph.size
         self._calls_left = (_COMPILING + size * _COMPILED_OPERATOR) // (size * _MAPPED_OPERATOR + 1)
-        self._may_compile = elements <= _FEW_ELEMENTS
+        quick = all(v.device.type == "cpu" for v in self.inputs.values) and self.eps <= _FLOAT32_EPS
+        self._may_compile = quick and elements <= _FEW_ELEMENTS
 
     def at(self, points: Tensor, shared: Sequence[Tensor] = ()) -> Result:
         """The values and gradients at the rows of ``points``, which all get the same noise."""
         self._calls_left -= 1
         if self._may_compile and self._calls_left < 0 and self.obstacle is None:
             _load(self.inputs, [points[0].detach().clone(), *shared])
-            if not self.compiled and self.compilation.is_quick:
+            if not self.compiled:
                 self.compile()
         if self.compiled:
             self.inputs.draw()

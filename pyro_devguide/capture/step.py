@@ -13,12 +13,16 @@ from pyro_devguide.capture import agreement
 from pyro_devguide.capture.backends.base import Compilation
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Bundle, Inputs
-from pyro_devguide.capture.function import CapturedFunction, Disagreement
+from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.passes import fingerprint
 from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
 from pyro_devguide.capture.record.memory import memory_order
 from pyro_devguide.capture.record.recording import Recording, collector_paused
+
+
+class Disagreement(Exception):
+    """The batched graph did not reproduce the step that was recorded."""
 
 
 class Update(Protocol):

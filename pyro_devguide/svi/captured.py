@@ -14,11 +14,10 @@ from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, agreement
 from pyro_devguide.capture.backends.base import BAD_VALUE, Compilation
-from pyro_devguide.capture.function import Disagreement
 from pyro_devguide.capture.guards.snapshot import snapshot
 from pyro_devguide.capture.guards.watch import Guards, hook_gauges
 from pyro_devguide.capture.ir.passes import fingerprint
-from pyro_devguide.capture.step import Step
+from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID
 from pyro_devguide.placement.rng import borrowed_generators
@@ -67,7 +66,7 @@ class Captured:
         hooks = hook_gauges(list(seen.recording.leaves.values()))
         self._guards = Guards(seen.watched() + hooks, self.step.inputs.watched)
         self.runs = self.audits = 0
-        self.next_audit = pace.next_audit(0, self.step.recorded_operators)
+        self.next_audit = pace.next_audit(0, self.step.recorded_operators, self.step.compiled)
         self._unchanged: Callable[[], bool] = bool
         self._next_snapshot = _FIRST_SNAPSHOT
         self._loaded: Call | None = None
@@ -140,7 +139,9 @@ class Captured:
     def passes_audit(self, call: Call) -> bool:
         """Record again and compare, to catch a change that guards cannot see."""
         self.audits += 1
-        self.next_audit = pace.next_audit(self.runs, self.step.recorded_operators)
+        self.next_audit = pace.next_audit(
+            self.runs, self.step.recorded_operators, self.step.compiled
+        )
         try:
             seen = self._observe(call, self.step.joint)
         except Uncapturable:

@@ -144,4 +144,6 @@ class Exchange:
                 old.copy_(new)
             return []
 
-        return CapturedFunction.record(update)
+        function = CapturedFunction.record(update)
+        _ = function.backend  # Made now, while a fault can still be met by an eager update.
+        return function

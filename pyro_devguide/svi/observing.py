@@ -11,6 +11,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.guards.reach import Reach, is_scratch
 from pyro_devguide.capture.guards.watch import Gauge, Slot
 from pyro_devguide.capture.record.recording import Recording
@@ -18,7 +19,7 @@ from pyro_devguide.svi.arguments import Call
 from pyro_devguide.svi.objective import Objective
 from pyro_devguide.svi.router import ParamLog, Router
 
-_OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Router)
+_OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Router, CapturedFunction)
 
 
 class Observation:

@@ -40,7 +40,8 @@ AUTO = Pace(eager_steps=30, patient=True, never_behind=True)
 CAPTURED_THROUGHOUT = Pace(patient=True)
 
 
-def next_audit(runs: int, recorded: int) -> int:
+def next_audit(runs: int, recorded: int, compiled: bool) -> int:
     """The run at which to check a graph against the model again: soon at first, then seldom."""
     soonest, latest = 1 + recorded // (16 if runs else 1000), 2000 + 10 * recorded
-    return runs + min(max(8 * runs, soonest), latest)
+    # An audit takes as long as a few thousand compiled steps.
+    return runs + min(max(8 * runs, soonest), latest * (20 if compiled else 1))

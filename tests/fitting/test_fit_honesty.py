@@ -1,6 +1,7 @@
 """A poor fit must say so, and a broken model must name its site."""
 
 import math
+import warnings
 
 import pyro
 import pyro.distributions as dist
@@ -10,6 +11,7 @@ import torch
 
 import pyro_devguide as dg
 from pyro_devguide.fitting import psis
+from pyro_devguide.fitting.vectorized import Vectorized
 from tests.support.posteriors import quiet_fit, regression, regression_data
 
 
@@ -115,3 +117,45 @@ def test_bad_gradient_names_its_site():
 
     with pytest.raises((ValueError, FloatingPointError), match=r"'kink'|'x'"):
         dg.fit(model)
+
+
+def pareto(y):
+    floor = pyro.sample("floor", dist.LogNormal(0.0, 2.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Pareto(floor, 1.0), obs=y)
+
+
+@pytest.mark.parametrize("recordable", [True, False])
+def test_the_density_keeps_validation(recordable):
+    """Past the least datum, a Pareto's formula is still finite."""
+    density = Vectorized(
+        lambda floor: [dist.Pareto(floor, 1.0).log_prob(torch.tensor(20.0))],
+        independent=False,
+        recordable=recordable,
+    )
+    floors = torch.tensor([10.0, 30.0, 25.0, 5.0])
+    density.prepare([floors[1]])
+    for _ in range(400 if recordable else 1):  # By when it is compiled.
+        values, slopes = density.value_and_grad(floors, (), 1)
+        possible = torch.where(floors < 20, floors, torch.nan)
+        torch.testing.assert_close(values, (possible / 400).log(), equal_nan=True)
+        torch.testing.assert_close(slopes, 1 / possible, equal_nan=True)
+    assert [each.compiled for each in density._gradients.values()] == [True] * recordable
+
+
+def test_a_bound_above_the_data_is_never_reliable():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.FitWarning)
+        result = dg.fit(pareto, torch.tensor([20.0, 50.0, 30.0, 110.0]), max_steps=300)
+    assert not result.reliable and result.draws()["floor"].median() < 20
+
+
+def test_predictions_from_invalid_parameters_are_reported():
+    def model(spread, y=None):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(mean, spread), obs=y)
+
+    result = dg.fit(model, torch.tensor(1.0), torch.tensor(0.5))
+    assert result.backend == "native"
+    with pytest.warns(dg.FitWarning, match="50 of 50 draws.*scale"):
+        result.predictive(50, torch.tensor(-1.0))

@@ -33,6 +33,7 @@ def test_a_run_reaches_the_conjugate_posterior_and_records_itself(project, devic
         assert tree["observed_data"]["y"].values == pytest.approx(Y)
     diagnostics = json.loads((project.out / "diagnostics.json").read_text())
     assert diagnostics["reliable"]
+    assert (diagnostics["backend"] == "native") == (device.type == "cpu")
     assert len(pd.read_csv(project.out / "losses.csv")) == diagnostics["steps"]
     checkpoint = torch.load(project.out / "checkpoint.pt", weights_only=True)
     assert (checkpoint["format"], checkpoint["step"]) == (1, diagnostics["steps"])

@@ -18,9 +18,18 @@ import torch
 from pyro import poutine
 
 import pyro_devguide as dg
+from pyro_devguide.svi import captured
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model, same_path
 
-pytestmark = pytest.mark.usefixtures("no_compiler")
+
+@pytest.fixture(autouse=True, params=["snapshots", pytest.param("guards", marks=pytest.mark.slow)])
+def checked_by(request, monkeypatch):
+    """Native steps with a snapshot in front of the guards from the start, or replayed ones."""
+    if request.param == "guards":
+        request.getfixturevalue("no_compiler")
+    monkeypatch.setattr(captured, "_FIRST_SNAPSHOT", 0)
+
+
 WEIGHT = 1.0
 
 
@@ -71,6 +80,44 @@ def test_changing_arguments_stay_captured(name):
     svi = same_path(called_with(model, arguments))
     assert svi.compiled and f"Captures: {captures}" in svi.explain()
     assert sum(runs_model(lambda: svi.step(*arguments(5))) for _ in range(5)) <= 1  # An audit.
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y.add_(1),
+        lambda y: y.t_(),
+        lambda y: y.resize_(1, 2),
+        lambda y: y.set_(y + 1),
+        lambda y: y.share_memory_().add_(1),
+        lambda y: setattr(y, "data", y.double()),
+        lambda y: setattr(y, "data", y + 1),
+    ],
+)
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_the_same_tensor_changed_in_place(change, is_argument):
+    def scenario():
+        y = torch.tensor([[1.0, 2.0], [4.0, 8.0]])
+
+        def drive(step, svi):
+            if step == 15:
+                change(y)
+            return svi.step(y) if is_argument else svi.step()
+
+        model = (lambda y: normal_mean(y[0])) if is_argument else (lambda: normal_mean(y[0]))
+        return model, point_guide, drive
+
+    assert same_path(scenario).compiled
+
+
+def test_a_steady_step_asks_python_no_questions(monkeypatch, request):
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO(), compile=True)
+    for _ in range(20):
+        svi.step(Y)
+    asked, mismatch = [], captured.Captured.mismatch
+    monkeypatch.setattr(captured.Captured, "mismatch", lambda *a: asked.append(1) or mismatch(*a))
+    svi.step(Y)
+    assert bool(asked) == (request.node.callspec.params["checked_by"] == "guards")
 
 
 def attribute():

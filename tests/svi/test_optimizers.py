@@ -12,7 +12,6 @@ from pyro import infer, optim
 import pyro_devguide as dg
 from tests.support.paths import adam, same_path
 
-pytestmark = pytest.mark.usefixtures("no_compiler")
 few_or_many = pytest.mark.parametrize("count", [2, 18])
 
 

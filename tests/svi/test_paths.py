@@ -15,7 +15,7 @@ from benchmarks import workloads
 from pyro_devguide.capture.backends.native import backend as native
 from pyro_devguide.capture.backends.native import pointwise
 from pyro_devguide.capture.batch import schedule
-from pyro_devguide.capture.function import Disagreement
+from pyro_devguide.capture.function import WrongResult
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.svi import BlockSVI, pace
 from tests.support import simdevice
@@ -143,7 +143,7 @@ def test_compiled_code_that_gives_wrong_answers_is_not_used():
 
 @pytest.mark.usefixtures("wrong_logarithm")
 def test_strict_mode_raises_on_wrong_answers():
-    with pytest.raises(Disagreement):
+    with pytest.raises(WrongResult):
         losses(workloads.eight_schools)
 
 

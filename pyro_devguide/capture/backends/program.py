@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from pyro_devguide.capture.ir.passes import pruned
-from pyro_devguide.capture.ir.tape import Input, Passes
+from pyro_devguide.capture.ir.tape import Input, Passes, Uncapturable
 from pyro_devguide.capture.record.recorder import Recorder
 
 UNBATCHED = Passes(flatten=False, batch=False)
@@ -31,6 +31,8 @@ class Program:
             self.tape = tape = recorder.finish(outputs)
         finally:
             recorder.memory.undo()
+        if tape.branch is not None:
+            raise Uncapturable("a backward pass branches on a value")
         tape.nodes = pruned(tape.nodes, [*tape.outputs, *tape.writes.values()])
         self.written = [i for i, value in enumerate(tape.inputs) if value in tape.writes]
         self.size = len(tape.nodes)

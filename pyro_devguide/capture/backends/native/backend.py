@@ -88,6 +88,8 @@ class Native(Backend):
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._threaded or list(map(_data_ptr, tensors)) != self._addresses:
             self._bind(tensors)
+        if self.aten_calls:
+            self._memory.update(zip(self._inputs, tensors, strict=True))
         for part in self._parts:
             if not part():
                 raise IndexError("an index is out of range")
@@ -177,7 +179,7 @@ class Native(Backend):
                     raise RuntimeError("an input is not laid out as it was recorded")
                 if slot in self._places:
                     self._table[self._places[slot]] += move
-                self._memory[value], self._addresses[slot] = tensor, addresses[slot]
+                self._addresses[slot] = addresses[slot]
 
     def _aten_call(self, node: Node) -> Callable[[], bool]:
         memory = self._memory  # Not self, so that no cycle keeps the arena alive.

@@ -27,7 +27,7 @@ from pyro_devguide.capture.backends.native.statements import (
 )
 from pyro_devguide.capture.ir.tape import Node, Value, Window
 
-_WORTH_VECTORISING = 1500  # Operations in a run. Fewer gain less than they cost to compile.
+_WORTH_VECTORISING = 500  # Operations in a run. Fewer gain less than they cost to compile.
 _UNCONVERTED = ("condition", "mask", "position")
 _LITERALS = {"0": "0", "1": "1", "-1": "-1", "True": "1", "False": "0", "nan": "DG_NAN"}
 _LITERALS |= {repr(x): repr(x) for x in (0.0, 0.5, 1.0, -1.0, 2.0)}

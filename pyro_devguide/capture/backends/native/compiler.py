@@ -90,7 +90,12 @@ def _probe(*program: str) -> Compiler:
 def _run(command: list[str], source: str) -> str:
     try:
         done = subprocess.run(
-            command, input=source, capture_output=True, errors="replace", timeout=_PATIENCE
+            command,
+            input=source,
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE,
+            start_new_session=True,  # `fit` outlives a first Ctrl-C, so the compiler must too.
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"the C compiler {command[0]} failed: {type(error).__name__}") from error

@@ -17,6 +17,7 @@ Type = torch.dtype
 # In multiplications.
 _SMALL = 1 << 18
 _TINY = 512  # For one matrix. However many there are, calling BLAS for each would cost more.
+_ROWS_THAT_PAY_FOR_A_COPY = 16
 _LONGEST_DOT = 4096  # Terms that one running sum can take and keep its digits.
 
 
@@ -37,8 +38,12 @@ def _product(out: Writer, dtype: Type, /, a: Window, b: Window) -> Window | None
 
 def _tiled(out: Writer, dtype: Type, a: Window, b: Window) -> Window | None:
     """The product by a routine of ``linalg.h``, if the layouts suit one."""
-    (inner, columns), (down, across), step = b.shape[-2:], b.strides[-2:], a.strides[-1]
-    if across == 1 and columns * dtype.itemsize >= 32:
+    (inner, columns), step = b.shape[-2:], a.strides[-1]
+    fills_a_vector = columns * dtype.itemsize >= 32
+    if fills_a_vector and b.strides[-1] != 1 and a.shape[-2] >= _ROWS_THAT_PAY_FOR_A_COPY:
+        b = out.store(fresh(b.shape, dtype), b)
+    down, across = b.strides[-2:]
+    if fills_a_vector and across == 1:
         call = f"dg_combine_rows$({{out}}, {{a}}, {{b}}, {inner}, {columns}, {step}, {down})"
     elif down == step == 1 and columns >= 4 and inner <= _LONGEST_DOT:
         call = f"dg_dot_columns$({{out}}, {{a}}, {{b}}, {inner}, {columns}, {across})"

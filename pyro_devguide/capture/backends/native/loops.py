@@ -11,7 +11,8 @@ from pyro_devguide.capture.backends.native.statements import runs
 from pyro_devguide.capture.ir.tape import Shape, Window, row_major
 
 _LANES = 8
-_CALL = 12  # The cost of a function such as exp, in plain operations.
+# In plain operations: a function such as exp, and adding up the lanes of a vector.
+_CALL, _ACROSS_LANES = 12, 64
 _CHUNK = 1 << 18  # Operations. Waking a thread for fewer costs more than it saves.
 _MOST_CHUNKS = 64
 
@@ -62,7 +63,7 @@ def choose(kernel: Kernel, in_memory: Sequence[Window]) -> Loops:
         vectors, rest = divmod(shape[d], _LANES)
         turns = vectors + rest // 4 + rest % 4
         scattered = sum(2 if abs(s[d]) < 16 else 4 for s in accesses if abs(s[d]) > 1)
-        horizontal = sum(_CALL for strides, _ in totals if not strides[d]) if vectors else 0
+        horizontal = sum(_ACROSS_LANES for strides, _ in totals if not strides[d]) if vectors else 0
         return (turns * work + horizontal + 4) / shape[d] + scattered / 2
 
     inner = min(reversed(order), key=cost)
