@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import more_guides
 import program
 import pyro
 import pytest
@@ -72,3 +73,13 @@ def test_run_folder_resumes(tmp_path):
     assert "resuming from step 100" in program.command(*words, cwd=tmp_path)
     rows = list(csv.DictReader((tmp_path / "run/summary.csv").read_text().splitlines()))
     assert float(rows[1]["mean"]) == pytest.approx(1.5, abs=0.1)
+
+
+@pytest.mark.parametrize("name", more_guides.GUIDES)
+def test_guides_with_subsampling_and_moving_supports_open_and_train(name):
+    guide = torch.load(STORED / f"guides/{name}.pt", weights_only=False)
+    expected = json.loads((STORED / "guides/medians.json").read_text())[name]
+    for site, value in guide.median(more_guides.Y).items():
+        torch.testing.assert_close(value, torch.tensor(expected[site], dtype=torch.float64))
+    svi = dg.SVI(more_guides.model, guide, pyro.optim.Adam({}), dg.Trace_ELBO())
+    assert svi.step(more_guides.Y) < 1e4
