@@ -20,7 +20,7 @@ from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
 from pyro_devguide.capture.record.recording import collector_paused, record
 from pyro_devguide.capture.strict import excuse
-from pyro_devguide.placement.rng import borrowed_generators
+from pyro_devguide.rng import borrowed_generators
 
 Result = tuple[Sequence[Tensor], Tensor]
 """The outputs, and whether they are valid."""

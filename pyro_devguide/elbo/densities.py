@@ -16,7 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
 
-from pyro_devguide.elbo import landing, stacking
+from pyro_devguide.elbo import path_derivative, stacking
 from pyro_devguide.elbo.accumulator import widened
 from pyro_devguide.elbo.ancestry import union
 from pyro_devguide.elbo.costs import AddedCost, Cost
@@ -133,9 +133,9 @@ class Densities:
         return fn.log_prob(value, *site["args"], **site["kwargs"])
 
     def _pathwise_log_prob(self, site: Site) -> Tensor:
-        if self._stick is None or not landing.applies(site):
+        if self._stick is None or not path_derivative.applies(site):
             return self._log_prob(site)
-        log_prob, at_fixed_draw = landing.log_probs(site, self._stick.get(site["name"]))
+        log_prob, at_fixed_draw = path_derivative.log_probs(site, self._stick.get(site["name"]))
         if at_fixed_draw is not None:
             self.fixed_draws.append(_weighted(site, at_fixed_draw))
         return log_prob

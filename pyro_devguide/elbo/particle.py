@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture.record.interpose import interposer
-from pyro_devguide.elbo import landing
+from pyro_devguide.elbo import path_derivative
 from pyro_devguide.elbo.accumulator import beside, total
 from pyro_devguide.elbo.baselines import (
     ScoreTerm,
@@ -160,8 +160,8 @@ def _at_fixed_parents(run: Run) -> dict[str, Any]:
 
     Detaching a conditional's parameters would also cut the path through its parents' draws.
     """
-    sites = [site for site in sample_sites(run.guide_trace) if landing.applies(site)]
-    if not landing.are_conditional(site["value"] for site in sites):
+    sites = [site for site in sample_sites(run.guide_trace) if path_derivative.applies(site)]
+    if not path_derivative.are_conditional(site["value"] for site in sites):
         return {}
     fixed = {name: draw.detached() for name, draw in run.draws().items()}
     with running(run.program, (), fixed) as other:

@@ -18,7 +18,7 @@ from torch.nn.functional import one_hot
 
 from pyro_devguide.calls import tensors_among
 from pyro_devguide.capture.record import interpose
-from pyro_devguide.capture.record.origins import in_validation
+from pyro_devguide.capture.record.frames import in_validation
 from pyro_devguide.elbo.ancestry import Ancestry, union
 
 _READS = {

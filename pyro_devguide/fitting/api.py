@@ -16,16 +16,16 @@ import pyro
 import torch
 from pyro.optim import PyroOptim
 
+from pyro_devguide.data.minibatch import source
 from pyro_devguide.errors import FitWarning
-from pyro_devguide.fitting import checkpoint
 from pyro_devguide.fitting.choice import trainer_for
 from pyro_devguide.fitting.diagnostics import diagnose
-from pyro_devguide.fitting.minibatch import source
-from pyro_devguide.fitting.progress import progress_bar
+from pyro_devguide.fitting.loop import checkpoint
+from pyro_devguide.fitting.loop.progress import progress_bar
+from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.result import FitResult
-from pyro_devguide.fitting.run import Run
-from pyro_devguide.fitting.seeding import Streams
 from pyro_devguide.parallel import ALONE, Sharding
+from pyro_devguide.rng import Streams
 
 MAX_STEPS = 50_000
 

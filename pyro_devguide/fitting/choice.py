@@ -10,11 +10,11 @@ from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_devguide.fitting.data import Data
-from pyro_devguide.fitting.padding import padded
-from pyro_devguide.fitting.parameters import fresh
-from pyro_devguide.fitting.trainer import GuideTrainer, Trainer, initialise
-from pyro_devguide.fitting.whitened import WhitenedTrainer, is_plain_gaussian
+from pyro_devguide.data.sources import Data
+from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer, is_plain_gaussian
+from pyro_devguide.fitting.loop.parameters import fresh
+from pyro_devguide.fitting.loop.trainer import GuideTrainer, Trainer, initialise
+from pyro_devguide.posterior.padding import padded
 
 
 def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None) -> Trainer:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting import psis
-from pyro_devguide.fitting.run import Run
-from pyro_devguide.fitting.trainer import Trainer
+from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.loop.trainer import Trainer
 
 _LARGEST_K = 0.7
 _LARGEST_CORRECTION = 0.2  # posterior sds

@@ -12,12 +12,14 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_devguide.fitting import checkpoint, plots, tables
-from pyro_devguide.fitting.data import data_of
+from pyro_devguide.data.sources import data_of
+from pyro_devguide.fitting import plots
 from pyro_devguide.fitting.diagnostics import Diagnosis
-from pyro_devguide.fitting.run import Run
-from pyro_devguide.fitting.sampler import Sampler
-from pyro_devguide.fitting.survey import LATENT
+from pyro_devguide.fitting.loop import checkpoint
+from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.model.survey import LATENT
+from pyro_devguide.posterior import tables
+from pyro_devguide.posterior.draws import Sampler
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,22 +13,23 @@ from pyro.infer import autoguide
 from pyro.infer.autoguide.initialization import InitMessenger
 
 from pyro_devguide.calls import Program
-from pyro_devguide.guides import rehearsal, summaries, survey, unplaced
-from pyro_devguide.guides.initial import Initializer
-from pyro_devguide.guides.layout import Plate
-from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
-from pyro_devguide.guides.moving import Change
-from pyro_devguide.guides.names import Keys
-from pyro_devguide.guides.plates import by_name, check_sizes, recreate
-from pyro_devguide.guides.rows import Rows, draws_own_rows, read_rows, with_all_rows
-from pyro_devguide.guides.summaries import Levels, Values
-from pyro_devguide.guides.supports import bijection
+from pyro_devguide.guides.machinery import prototype, summaries, unplaced
+from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
+from pyro_devguide.guides.machinery.moving import Change
+from pyro_devguide.guides.machinery.names import Keys
+from pyro_devguide.guides.machinery.plates import by_name, check_sizes, recreate
+from pyro_devguide.guides.machinery.summaries import Levels, Values
+from pyro_devguide.model import dry_run
+from pyro_devguide.model.initial import Initializer
+from pyro_devguide.model.layout import Plate
+from pyro_devguide.model.rows import Rows, draws_own_rows, read_rows, with_all_rows
+from pyro_devguide.model.supports import bijection
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import FAULTS, Request
 from pyro_devguide.placement.evidence import peel, rewrap, signature
 from pyro_devguide.placement.place import Place, map_tensors
-from pyro_devguide.placement.rng import seed_rng
 from pyro_devguide.placement.wrappers import choose
+from pyro_devguide.rng import seed_rng
 
 
 class AutoGuide(Lifecycle, autoguide.AutoGuide):
@@ -94,10 +95,12 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         hide_fn = self._prototype_hide_fn
-        ambient, recording = survey.record(self.model, hide_fn, args, kwargs, self._choice())
-        call = rehearsal.Call(self._bare_model(), ambient, args, kwargs)
+        ambient, recording = prototype.record(self.model, hide_fn, args, kwargs, self._choice())
+        call = dry_run.PlacedCall(self._bare_model(), ambient, args, kwargs)
         keys = self._keys(recording.names)
-        layout = survey.lay_out(recording, call, self._transform_for, keys, self._omits_enumerated)
+        layout = prototype.lay_out(
+            recording, call, self._transform_for, keys, self._omits_enumerated
+        )
         explicit = [name for name, plate in layout.plates.items() if plate.explicit]
         if explicit and self.master is None and self.create_plates is None:
             own_rows = draws_own_rows(call, layout, explicit)
@@ -138,14 +141,14 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         try:
-            with self._courier(args, kwargs):
+            with self._mover(args, kwargs):
                 return super()._run(args, kwargs)
         finally:
             if self._rewind_seed is not None:
                 seed_rng([self._device()], self._rewind_seed)
                 self._rewind_seed = None
 
-    def _courier(self, args: Any, kwargs: Any) -> Any:
+    def _mover(self, args: Any, kwargs: Any) -> Any:
         """A handler that brings the draws to a model which cannot come to them."""
         is_internal = self._owner is None or self.master is not None or self._takes_all_rows
         if is_internal or self._layout is None or self._model is None or self._ambient.forces:
@@ -155,12 +158,12 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
         if self._handover is None:
             call = self._call_of(args, kwargs)._replace(ambient=Ambient(Place.default()))
             self._handover = unplaced.find_handover(call, self._layout)
-        return unplaced.Courier(self._handover)
+        return unplaced.MoveDraws(self._handover)
 
-    def _call_of(self, args: Any, kwargs: Any) -> rehearsal.Call:
+    def _call_of(self, args: Any, kwargs: Any) -> dry_run.PlacedCall:
         if not args and not kwargs and self._layout.arguments is not None:
             args, kwargs = self._layout.arguments
-        return rehearsal.Call(self._bare_model(), self._ambient, args, kwargs)
+        return dry_run.PlacedCall(self._bare_model(), self._ambient, args, kwargs)
 
     def _create_plates(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if self.master is not None:
@@ -194,7 +197,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
         is_bare = not args and not kwargs and bool(layout.signature)
         if not (subsamples or is_bare or self._arguments_differ(args, kwargs, floats=False)):
             return {}
-        call = rehearsal.Call(self._bare_model(), self._ambient, args, kwargs)
+        call = dry_run.PlacedCall(self._bare_model(), self._ambient, args, kwargs)
         try:
             return read_rows(call, layout, names, self._rewind_seed)
         except FAULTS:
@@ -225,7 +228,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     @contextmanager
     def _taking_all_rows(self) -> Iterator[None]:
-        """Set ``create_plates`` and the model's choice of rows aside. Needs ``whole_plates``."""
+        """Set ``create_plates`` and the model's choice of rows aside. Needs ``full_plates``."""
         master = self if self.master is None else self.master()
         before, master._takes_all_rows = getattr(master, "_takes_all_rows", False), True
         try:

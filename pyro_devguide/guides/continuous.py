@@ -9,10 +9,10 @@ import torch
 from pyro.infer import autoguide
 
 from pyro_devguide.calls import Program
-from pyro_devguide.guides import summaries
-from pyro_devguide.guides.lifecycle import Device, DType
-from pyro_devguide.guides.summaries import Values
-from pyro_devguide.guides.transforming import Marginals, TransformingGuide
+from pyro_devguide.guides.machinery import summaries
+from pyro_devguide.guides.machinery.lifecycle import Device, DType
+from pyro_devguide.guides.machinery.summaries import Values
+from pyro_devguide.guides.machinery.transforming import Marginals, TransformingGuide
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import Request
 

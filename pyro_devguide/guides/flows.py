@@ -10,8 +10,8 @@ from pyro.infer import autoguide
 
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.continuous import AutoContinuous
-from pyro_devguide.guides.lifecycle import Device, DType
-from pyro_devguide.guides.moving import move_attributes
+from pyro_devguide.guides.machinery.lifecycle import Device, DType
+from pyro_devguide.guides.machinery.moving import move_attributes
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.place import Place
 

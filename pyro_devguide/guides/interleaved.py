@@ -22,16 +22,16 @@ from pyro.poutine.util import site_is_subsample
 from torch.distributions import Transform, constraints
 
 from pyro_devguide.calls import Program
-from pyro_devguide.guides import store, summaries
-from pyro_devguide.guides.initial import fill, initial_value, place_of_prior, widened
-from pyro_devguide.guides.layout import Layout
-from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
-from pyro_devguide.guides.moving import Change
-from pyro_devguide.guides.names import Keys, assign
-from pyro_devguide.guides.rehearsal import Call
-from pyro_devguide.guides.rows import with_all_rows
-from pyro_devguide.guides.summaries import Levels, Values, latent_sites
-from pyro_devguide.guides.supports import (
+from pyro_devguide.guides.machinery import store, summaries
+from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
+from pyro_devguide.guides.machinery.moving import Change
+from pyro_devguide.guides.machinery.names import Keys, assign
+from pyro_devguide.guides.machinery.summaries import Levels, Values, latent_sites
+from pyro_devguide.model.dry_run import PlacedCall
+from pyro_devguide.model.initial import fill, initial_value, place_of_prior, widened
+from pyro_devguide.model.layout import Layout
+from pyro_devguide.model.rows import with_all_rows
+from pyro_devguide.model.supports import (
     Rounding,
     bijection,
     has_bounds,
@@ -225,7 +225,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metacla
                 for frame in site["cond_indep_stack"]
                 if name not in known and frame.name not in self.amortized_plates
             }
-            call = Call(self._model[0], self._ambient, args, kwargs)
+            call = PlacedCall(self._model[0], self._ambient, args, kwargs)
             if plates:
                 call = with_all_rows(call, Layout({}, {}, (), ()), plates)
             yield lambda: self(*call.args, **call.kwargs)

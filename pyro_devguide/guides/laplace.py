@@ -11,11 +11,11 @@ from pyro.infer import TraceEnum_ELBO, autoguide
 from pyro.ops.hessian import hessian
 from pyro.poutine.util import site_is_subsample
 
-from pyro_devguide.guides import store
 from pyro_devguide.guides.continuous import AutoContinuous
+from pyro_devguide.guides.machinery import store
 from pyro_devguide.guides.normals import AutoMultivariateNormal
-from pyro_devguide.guides.rows import with_all_rows
-from pyro_devguide.guides.whole import whole_plates
+from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.rows import with_all_rows
 from pyro_devguide.placement.place import Place
 from pyro_devguide.placement.wrappers import placed_pair
 
@@ -41,7 +41,7 @@ class AutoLaplaceApproximation(autoguide.AutoLaplaceApproximation, AutoContinuou
         self._ready(args, kwargs)
         call = with_all_rows(self._call_of(args, kwargs), self._layout, None)
         mode = self.loc.detach().clone().requires_grad_()
-        with torch.enable_grad(), poutine.block(), whole_plates(), self._taking_all_rows():
+        with torch.enable_grad(), poutine.block(), full_plates(), self._taking_all_rows():
             curvature = hessian(self._potential(mode, call.args, call.kwargs), mode)
         scale, scale_tril = self._invert(curvature)
 

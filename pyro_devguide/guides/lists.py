@@ -9,14 +9,14 @@ from pyro import poutine
 from pyro.infer import autoguide
 
 from pyro_devguide.calls import Program
-from pyro_devguide.guides import summaries
 from pyro_devguide.guides.base import AutoGuide
-from pyro_devguide.guides.layout import DATA, LATENTS
-from pyro_devguide.guides.lifecycle import Device, DType, Lifecycle
-from pyro_devguide.guides.summaries import Levels, Values
+from pyro_devguide.guides.machinery import summaries
+from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
+from pyro_devguide.guides.machinery.summaries import Levels, Values
+from pyro_devguide.model.layout import DATA, LATENTS
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.place import Place
-from pyro_devguide.placement.rng import private_rng
+from pyro_devguide.rng import private_rng
 
 
 def _no_median(*args: Any, **kwargs: Any) -> Values:

@@ -14,11 +14,11 @@ from pyro.nn import PyroParam
 from torch.distributions import constraints, transform_to
 
 from pyro_devguide.calls import Program
-from pyro_devguide.guides.layout import Site
-from pyro_devguide.guides.lifecycle import Device, DType, as_float
-from pyro_devguide.guides.names import Keys, Parameters, assign
-from pyro_devguide.guides.summaries import Levels, Values, parse_levels
-from pyro_devguide.guides.transforming import Marginals, TransformingGuide
+from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
+from pyro_devguide.guides.machinery.names import Keys, Parameters, assign
+from pyro_devguide.guides.machinery.summaries import Levels, Values, parse_levels
+from pyro_devguide.guides.machinery.transforming import Marginals, TransformingGuide
+from pyro_devguide.model.layout import Site
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.place import tensors_in
 

@@ -12,9 +12,9 @@ from pyro.nn import PyroParam
 from torch.distributions import Transform, constraints
 
 from pyro_devguide.calls import Program
-from pyro_devguide.guides.initial import widened
 from pyro_devguide.guides.interleaved import AutoMessenger
-from pyro_devguide.guides.lifecycle import Device, DType, as_float
+from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
+from pyro_devguide.model.initial import widened
 from pyro_devguide.placement.choice import Request
 
 _TO_MEAN = autoguide.init_to_mean(fallback=autoguide.init_to_feasible)

@@ -10,7 +10,7 @@ from torch.distributions import transform_to
 
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.continuous import AutoContinuous
-from pyro_devguide.guides.lifecycle import Device, DType, as_float
+from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
 
 
 class AutoDiagonalNormal(autoguide.AutoDiagonalNormal, AutoContinuous):

@@ -12,10 +12,10 @@ import torch
 from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 
-from pyro_devguide.guides.whole import whole_plates
+from pyro_devguide.model.full_plates import full_plates
 from pyro_devguide.placement.evidence import search
-from pyro_devguide.placement.rng import private_rng
 from pyro_devguide.placement.wrappers import placed, placed_pair
+from pyro_devguide.rng import private_rng
 
 
 class Predictive(pyro.infer.Predictive):
@@ -50,7 +50,7 @@ class Predictive(pyro.infer.Predictive):
         stock = pyro.infer.Predictive(
             model, self.posterior_samples, guide, self.num_samples, self.return_sites, self.parallel
         )
-        with whole_plates(subsampled) if subsampled else nullcontext():
+        with full_plates(subsampled) if subsampled else nullcontext():
             return method(stock, *args, **kwargs)
 
 

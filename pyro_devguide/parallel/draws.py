@@ -14,7 +14,7 @@ import torch
 
 from pyro_devguide.capture.record import streams
 from pyro_devguide.parallel.team import Team
-from pyro_devguide.placement.rng import generator_states, private_rng, seed_rng
+from pyro_devguide.rng import generator_states, private_rng, seed_rng
 
 SHARED, OWN = 0, 1
 

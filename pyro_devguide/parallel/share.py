@@ -12,7 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Key, Program, map_arguments
-from pyro_devguide.guides.whole import whole_plates
+from pyro_devguide.model.full_plates import full_plates
 from pyro_devguide.parallel.draws import OWN, SHARED, Draws
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement.place import map_tensors
@@ -48,7 +48,7 @@ class Share:
         return map_arguments(rows, call)
 
     def run(self, program: Program, call: Call, draws: Draws) -> Any:
-        with whole_plates([self.plate]), draws.using(OWN), _Narrow(self, draws):
+        with full_plates([self.plate]), draws.using(OWN), _Narrow(self, draws):
             return program(*call[0], **call[1])
 
     def run_masked(self, program: Program, call: Call, draws: Draws, mask: Tensor) -> Any:

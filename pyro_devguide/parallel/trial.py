@@ -30,7 +30,7 @@ from pyro_devguide.parallel.draws import Draws
 from pyro_devguide.parallel.share import Share
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement import placed_pair
-from pyro_devguide.placement.rng import private_rng
+from pyro_devguide.rng import private_rng
 
 Sites = dict[tuple[str, str], Any]  # By role and name.
 _ROLES = ("model", "guide")

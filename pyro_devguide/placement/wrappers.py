@@ -18,7 +18,7 @@ from pyro_devguide.placement.ambient import Ambient, is_being_placed
 from pyro_devguide.placement.choice import FAULTS, Request, gather, nominate, settle
 from pyro_devguide.placement.evidence import SelfPlaced, peel, search
 from pyro_devguide.placement.place import Place
-from pyro_devguide.placement.rng import private_rng
+from pyro_devguide.rng import private_rng
 
 model_is_placed = ContextVar("model_is_placed", default=False)
 """True while a guide runs whose model will be placed with it."""

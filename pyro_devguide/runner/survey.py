@@ -13,7 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_site_shape
 from torch.distributions import constraints
 
-from pyro_devguide.fitting.survey import LATENT, init_to_origin, kind_of
+from pyro_devguide.model.survey import LATENT, init_to_origin, kind_of
 from pyro_devguide.placement import placed
 from pyro_devguide.runner.messages import RunError, quoted
 

@@ -20,7 +20,7 @@ _BY_VALUE = (type(None), str, bytes, numbers.Number, range, torch.dtype, torch.d
 _FLOATS = (float, np.floating)
 
 
-class Call:
+class Arguments:
     """``tensors`` and ``floats`` may differ between calls of one ``form``.
 
     ``objects`` are part of the form by identity, and need guards on their contents.
@@ -51,7 +51,7 @@ class Call:
         return all(map(is_, args, self.args)) and self._same_layouts(*self.tensors)
 
     def expect_repeats(self) -> None:
-        """Call while the arguments are as they were split."""
+        """Arguments while the arguments are as they were split."""
         if not self._containers:
             self._same_layouts = layout_check(self.tensors)
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from pyro_devguide.calls import Call
 from pyro_devguide.errors import INVALID
 from pyro_devguide.parallel import Sharding, UnshardableError
-from pyro_devguide.svi import pace
+from pyro_devguide.svi import tiering
 from pyro_devguide.svi.replica import Replica
-from pyro_devguide.svi.router import Spent, parameters_of
+from pyro_devguide.svi.router import FailedRecording, parameters_of
 from pyro_devguide.svi.training import SVI
 
 
@@ -45,7 +45,7 @@ class BlockSVI(SVI):
                 path = self._router.route(self._objective, args, kwargs, _PYRO_STACK, self.optim)
                 if path is None:
                     losses.append(self._eager(args, kwargs))
-                elif isinstance(path, Spent):
+                elif isinstance(path, FailedRecording):
                     losses.append(self._finish(path))
                 elif path.runs_unattended:
                     self._router.count(path, left - 1)
@@ -67,8 +67,8 @@ class BlockSVI(SVI):
         graph = self._router.current
         return "eager" if graph is None else graph.step.backend.name
 
-    def _pace(self, compile: bool | str) -> pace.Pace | None:
-        return pace.CAPTURED_THROUGHOUT if compile == "auto" else super()._pace(compile)
+    def _tiering(self, compile: bool | str) -> tiering.Tiering | None:
+        return tiering.CAPTURED_THROUGHOUT if compile == "auto" else super()._tiering(compile)
 
     def _sharded_steps(
         self, replica: Replica, count: int, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -20,12 +20,12 @@ from pyro_devguide.capture.ir.passes import fingerprint
 from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID
-from pyro_devguide.placement.rng import borrowed_generators
-from pyro_devguide.svi import pace
-from pyro_devguide.svi.arguments import Call
-from pyro_devguide.svi.flat_optim import FlatOptim, flattened
+from pyro_devguide.rng import borrowed_generators
+from pyro_devguide.svi import tiering
+from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import Objective
 from pyro_devguide.svi.observing import Observation
+from pyro_devguide.svi.optim.flat import FlatOptim, flattened
 from pyro_devguide.svi.router import parameters_of
 
 _FIRST_SNAPSHOT = 100  # Runs.
@@ -41,7 +41,7 @@ class Captured:
     def __init__(
         self,
         objective: Objective,
-        call: Call,
+        call: Arguments,
         seen: Observation,
         lifted: Collection[int],
         optim: PyroOptim | None,
@@ -66,10 +66,10 @@ class Captured:
         hooks = hook_gauges(list(seen.recording.leaves.values()))
         self._guards = Guards(seen.watched() + hooks, self.step.inputs.watched)
         self.runs = self.audits = 0
-        self.next_audit = pace.next_audit(0, self.step.recorded_operators, self.step.compiled)
+        self.next_audit = tiering.next_audit(0, self.step.recorded_operators, self.step.compiled)
         self._unchanged: Callable[[], bool] = bool
         self._next_snapshot = _FIRST_SNAPSHOT
-        self._loaded: Call | None = None
+        self._loaded: Arguments | None = None
 
     @cached_property
     def parameters(self) -> list[Tensor]:
@@ -80,7 +80,7 @@ class Captured:
         """Whether a step needs nothing from Python but to be called."""
         return self.flat is not None and self.step.branch is None and self.step.consumes_gradients
 
-    def mismatch(self, call: Call) -> str | None:
+    def mismatch(self, call: Arguments) -> str | None:
         """What differs from the recorded call and state, if anything."""
         if call.form != self.form:
             return "the arguments' shapes, types or values"
@@ -96,7 +96,7 @@ class Captured:
             self._take_snapshot()
         return None
 
-    def load(self, call: Call) -> None:
+    def load(self, call: Arguments) -> None:
         arguments: Sequence[Tensor] = call.tensors
         if self.lifted:
             arguments = [*arguments, *(t.fill_(call.floats[i]) for i, t in self.lifted.items())]
@@ -136,10 +136,10 @@ class Captured:
         for leaf, gradient in pairs:
             leaf.grad = gradient if leaf.grad is None else leaf.grad.add_(gradient)
 
-    def passes_audit(self, call: Call) -> bool:
+    def passes_audit(self, call: Arguments) -> bool:
         """Record again and compare, to catch a change that guards cannot see."""
         self.audits += 1
-        self.next_audit = pace.next_audit(
+        self.next_audit = tiering.next_audit(
             self.runs, self.step.recorded_operators, self.step.compiled
         )
         try:
@@ -156,13 +156,13 @@ class Captured:
 
     def _take_snapshot(self) -> None:
         """Snapshots that keep going stale are taken ever more seldom."""
-        watched, tensors = self._guards.watched, list(self._guards.census.tensors)
+        watched, tensors = self._guards.watched, list(self._guards.memory.tensors)
         if self.flat is not None:
             watched, tensors = [*watched, *self.flat.watched], [*tensors, *self.flat.parameters]
         self._unchanged = snapshot(watched, tensors)
         self._next_snapshot = self.runs + max(_FIRST_SNAPSHOT, self.runs // 8)
 
-    def _observe(self, call: Call, joint: bool = False) -> Observation:
+    def _observe(self, call: Arguments, joint: bool = False) -> Observation:
         with warnings.catch_warnings(), borrowed_generators():
             warnings.simplefilter("ignore")  # The first recording has shown the model's own.
             seen = Observation(self.objective, call, self.lifted, joint)
@@ -171,7 +171,7 @@ class Captured:
             raise seen.failure
         return seen
 
-    def _with_floats_lifted(self, call: Call, expected: Tensor) -> Observation:
+    def _with_floats_lifted(self, call: Arguments, expected: Tensor) -> Observation:
         cause = "a float argument keeps changing, and a tensor cannot stand in for it"
         try:
             seen = self._observe(call)

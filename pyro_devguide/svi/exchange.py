@@ -20,7 +20,7 @@ from pyro_devguide.parallel import Team
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction
     from pyro_devguide.svi.captured import Captured
-    from pyro_devguide.svi.flat_optim import FlatOptim
+    from pyro_devguide.svi.optim.flat import FlatOptim
 
 
 class Tally(NamedTuple):
@@ -115,7 +115,7 @@ class Exchange:
             return
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
-            from pyro_devguide.svi.flat_optim import flattened
+            from pyro_devguide.svi.optim.flat import flattened
 
             if (flat := flattened(self._optim, self.parameters)) is not None:
                 self._update, self._flat = self._captured_update(flat), flat

@@ -13,9 +13,9 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_devguide.elbo import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
-from pyro_devguide.svi import pace
+from pyro_devguide.svi import tiering
 from pyro_devguide.svi.objective import Objective
-from pyro_devguide.svi.router import Router, Spent
+from pyro_devguide.svi.router import FailedRecording, Router
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
@@ -38,7 +38,7 @@ class Jit:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._router = Router(pace.CAPTURED_THROUGHOUT)
+        self._router = Router(tiering.CAPTURED_THROUGHOUT)
 
     def explain(self) -> str:
         """The path that gradients take, and why."""
@@ -79,7 +79,7 @@ class Jit:
         path = self._router.route(objective, args, kwargs, handlers, subject=(model, guide))
         if path is None:
             return eager(model, guide, *args, **kwargs)
-        if isinstance(path, Spent):
+        if isinstance(path, FailedRecording):
             return finish(path.loss)
         results, _ = path.step.run()
         if math.isnan(results[0].item()):

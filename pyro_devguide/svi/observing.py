@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
 from pyro_devguide.capture.function import CapturedFunction
-from pyro_devguide.capture.guards.reach import Reach, is_scratch
+from pyro_devguide.capture.guards.reachable import ReachableState, is_scratch
 from pyro_devguide.capture.guards.watch import Gauge, Slot
 from pyro_devguide.capture.record.recording import Recording
-from pyro_devguide.svi.arguments import Call
+from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import Objective
 from pyro_devguide.svi.router import ParamLog, Router
 
@@ -29,7 +29,11 @@ class Observation:
     """
 
     def __init__(
-        self, objective: Objective, call: Call, floats: Mapping[int, Tensor], joint: bool = False
+        self,
+        objective: Objective,
+        call: Arguments,
+        floats: Mapping[int, Tensor],
+        joint: bool = False,
     ) -> None:
         self.failure: Exception | None = None
         self.passing = False
@@ -43,19 +47,19 @@ class Observation:
 
     def watched(self) -> list[Slot | Gauge]:
         """What must stay as it is now."""
-        reach = self._reach({"an argument": tuple(self._call.objects)})
-        return [w for w in reach.watched if _identity(w) not in self._scratch]
+        state = self._reachable({"an argument": tuple(self._call.objects)})
+        return [w for w in state.watched if _identity(w) not in self._scratch]
 
-    def _reach(self, arguments: dict[str, Any]) -> Reach:
+    def _reachable(self, arguments: dict[str, Any]) -> ReachableState:
         roots = {**self._objective._asdict(), "the param store": pyro.get_param_store()}
-        return Reach(roots | arguments, _OPAQUE)
+        return ReachableState(roots | arguments, _OPAQUE)
 
     def _run(self, floats: Mapping[int, Tensor], joint: bool) -> str | None:
         """Returns the name of library state that the run set up, if any."""
         # A tensor that the model also reaches by another way must not be taken for the argument.
         tensors = [t.detach() if _is_dense_data(t) else t for t in self._call.tensors]
         with self._call.standing_in(tensors, floats) as (args, kwargs):
-            before = self._reach({"an argument": (*args, *kwargs.values())})
+            before = self._reachable({"an argument": (*args, *kwargs.values())})
             with ParamLog() as used:
                 self.recording = Recording(
                     lambda: self._objective(*args, **kwargs),

@@ -25,7 +25,7 @@ from pyro_devguide.parallel.trial import parameters_in
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.wrappers import choose
 from pyro_devguide.svi.exchange import Exchange, Tally
-from pyro_devguide.svi.router import Spent
+from pyro_devguide.svi.router import FailedRecording
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
@@ -138,7 +138,7 @@ class Replica:
             return svi._objective()._replace(model=model, guide=guide)
 
         path = router.route(objective, *call, _PYRO_STACK)
-        if isinstance(path, Spent):
+        if isinstance(path, FailedRecording):
             return _from_autograd(path.backward(), path.sites, weight)
         if path is None:
             with router.working():

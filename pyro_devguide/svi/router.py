@@ -18,12 +18,12 @@ from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
 from pyro_devguide.capture.guards.watch import is_autocasting, torch_settings
-from pyro_devguide.capture.record import origins
+from pyro_devguide.capture.record import frames
 from pyro_devguide.capture.record.autograd import nodes_made
 from pyro_devguide.capture.strict import excuse
-from pyro_devguide.svi.arguments import Call
+from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import Objective
-from pyro_devguide.svi.pace import EAGER_NODES, Pace
+from pyro_devguide.svi.tiering import EAGER_NODES, Tiering
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
@@ -48,7 +48,7 @@ def parameters_of(sites: Mapping[str, Any]) -> list[Tensor]:
     return list(dict.fromkeys(site["value"].unconstrained() for site in sites.values()))
 
 
-class Spent(NamedTuple):
+class FailedRecording(NamedTuple):
     """A recording that failed. It may have had side effects, so it has to serve as the step."""
 
     loss: Tensor
@@ -62,13 +62,13 @@ class Spent(NamedTuple):
 
 
 class Router:
-    """Keeps the graphs of one training loop. Without a ``pace``, every step is eager."""
+    """Keeps the graphs of one training loop. Without a ``tiering``, every step is eager."""
 
-    def __init__(self, pace: Pace | None) -> None:
-        self._pace = pace
+    def __init__(self, tiering: Tiering | None) -> None:
+        self._tiering = tiering
         self._graphs: list[Captured] = []  # Most recently used first.
         self._allowance = CAPTURES
-        self._resume_at: float = pace.eager_steps if pace else torch.inf
+        self._resume_at: float = tiering.eager_steps if tiering else torch.inf
         self._warned = self._forgiven = False
         self._last_change: str | None = None
         self._obstacle: str | None = None  # The last that was logged.
@@ -77,11 +77,11 @@ class Router:
         self.steps = self.captures = 0
         self.current: Captured | None = None
         self.reason = (
-            "too few have been taken to pay for a capture" if pace else "compile=False was given"
+            "too few have been taken to pay for a capture" if tiering else "compile=False was given"
         )
 
     def __reduce__(self) -> tuple:
-        return Router, (self._pace,)  # A copy captures for itself.
+        return Router, (self._tiering,)  # A copy captures for itself.
 
     def route(
         self,
@@ -91,7 +91,7 @@ class Router:
         handlers: Sequence[Any],
         optim: PyroOptim | None = None,
         subject: object = None,
-    ) -> Captured | Spent | None:
+    ) -> Captured | FailedRecording | None:
         """The path for the next step; None is eager. A graph comes loaded and ready to run.
 
         ``objective`` may raise `Uncapturable`. Graphs serve only calls with an equal ``subject``.
@@ -112,7 +112,7 @@ class Router:
             self.current = last
             return last
         try:
-            call = Call(args, kwargs)
+            call = Arguments(args, kwargs)
             call.form.append(context)
             graph = self._matching(call)
         except Exception as error:
@@ -131,7 +131,7 @@ class Router:
         before = nodes_made()
         yield
         self._eager_nodes += nodes_made() - before
-        waiting = self._pace is not None and self._resume_at == self._pace.eager_steps
+        waiting = self._tiering is not None and self._resume_at == self._tiering.eager_steps
         if waiting and self._eager_nodes > EAGER_NODES:
             self._resume_at = min(self._resume_at, self.steps)
 
@@ -154,7 +154,7 @@ class Router:
         cause = f", after a change in {self._last_change}" if self.captures > 1 else ""
         return f"{self.current.explain()}\nCaptures: {self.captures}{cause}."
 
-    def _matching(self, call: Call) -> Captured | None:
+    def _matching(self, call: Arguments) -> Captured | None:
         for graph in self._graphs:
             if (change := graph.mismatch(call)) is None:
                 return graph
@@ -162,14 +162,14 @@ class Router:
                 self._last_change = change
         return None
 
-    def _varying(self, call: Call, last_floats: list[float]) -> set[int]:
+    def _varying(self, call: Arguments, last_floats: list[float]) -> set[int]:
         """The places of the float arguments that have been seen to change."""
         for graph in self._graphs:
             if graph.form == call.form:
                 return {*graph.lifted, *call.floats_unlike(graph.floats)}
         return call.floats_unlike(last_floats) if len(last_floats) == len(call.floats) else set()
 
-    def _use(self, graph: Captured, call: Call) -> Captured | None:
+    def _use(self, graph: Captured, call: Arguments) -> Captured | None:
         step = graph.step
         graph.load(call)
         due = graph.runs >= graph.next_audit and not step.branch_varies
@@ -178,7 +178,9 @@ class Router:
             return None
         if not (step.compiled or step.obstacle):
             sizes = step.recorded_operators, step.program.size
-            if self._pace is not None and self._pace.compiles(graph.runs, *sizes, step.compilation):
+            if self._tiering is not None and self._tiering.compiles(
+                graph.runs, *sizes, step.compilation
+            ):
                 step.compile()
                 self._report(graph)
         if graph is not self._graphs[0]:
@@ -191,10 +193,10 @@ class Router:
     def _capture(
         self,
         make_objective: Callable[[], Objective],
-        call: Call,
+        call: Arguments,
         optim: PyroOptim | None,
         lifted: set[int],
-    ) -> Captured | Spent | None:
+    ) -> Captured | FailedRecording | None:
         if self._graphs and self._graphs[0].runs >= _PAID_FOR:
             self._allowance = max(self._allowance, 1)
         if self._allowance <= 0:
@@ -216,7 +218,7 @@ class Router:
             self.reason = _cause(seen.failure)
             if not seen.passing or self._allowance <= 0:
                 self._pause(self.reason)
-            return Spent(seen.recording.loss, seen.sites)
+            return FailedRecording(seen.recording.loss, seen.sites)
         seen.recording.undo()
         if not seen.recording.finite:
             self.reason = "the loss or a gradient is not finite"
@@ -227,14 +229,14 @@ class Router:
         self._allowance -= 1
         flats = [graph.flat for graph in self._graphs if graph.flat]
         try:
-            at_once = partial(cast(Pace, self._pace).compiles_at_once, self.captures)
+            at_once = partial(cast(Tiering, self._tiering).compiles_at_once, self.captures)
             graph = Captured(objective, call, seen, lifted, optim, flats, at_once)
         except Exception as error:
             self._pause(_cause(error))
             return None
         self._report(graph)
         self.captures += 1
-        self._resume_at = self.steps + (self._pace.eager_steps if self._pace else 0)
+        self._resume_at = self.steps + (self._tiering.eager_steps if self._tiering else 0)
         self.reason = "the last capture has not yet paid for another"
         self._graphs = [graph, *self._graphs[: CAPTURES - 1]]
         return self._use(graph, call)
@@ -272,7 +274,7 @@ class Router:
         if not self._warned:
             self._warned = True
             message = f"Steps run eagerly, because {reason}. compile=False silences this warning."
-            warnings.warn(message, CaptureWarning, stacklevel=origins.user_level())
+            warnings.warn(message, CaptureWarning, stacklevel=frames.user_level())
 
 
 def _cause(error: Exception) -> str:

@@ -13,11 +13,11 @@ from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_devguide.parallel import Sharding
-from pyro_devguide.svi import pace
+from pyro_devguide.svi import tiering
 from pyro_devguide.svi.jit import Jit
 from pyro_devguide.svi.objective import Objective, differentiable
 from pyro_devguide.svi.replica import Replica
-from pyro_devguide.svi.router import Router, Spent, parameters_of
+from pyro_devguide.svi.router import FailedRecording, Router, parameters_of
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
@@ -59,7 +59,7 @@ class SVI(pyro.infer.SVI):
         if isinstance(loss, Jit):  # One capture is enough, and ours includes the optimiser.
             self.loss_and_grads = super(Jit, loss).loss_and_grads  # type: ignore[misc]
         self._loss_is_differentiable = not (loss_and_grads or isinstance(loss, pyro.infer.ELBO))
-        self._router = Router(self._pace(compile))
+        self._router = Router(self._tiering(compile))
         sharding = Sharding.of(shard)
         self._replica = Replica(sharding, may_capture=bool(compile)) if sharding else None
 
@@ -80,7 +80,7 @@ class SVI(pyro.infer.SVI):
         if path is None:
             with self._router.working():
                 return super().step(*args, **kwargs)
-        if isinstance(path, Spent):
+        if isinstance(path, FailedRecording):
             loss = self._finish(path)
             return super().step(*args, **kwargs) if math.isnan(loss) else loss
         if not math.isnan(loss := self._run(path)):
@@ -88,8 +88,8 @@ class SVI(pyro.infer.SVI):
         with self._router.retrying(path):
             return super().step(*args, **kwargs)
 
-    def _pace(self, compile: bool | str) -> pace.Pace | None:
-        return pace.AUTO if compile == "auto" else pace.AT_ONCE if compile else None
+    def _tiering(self, compile: bool | str) -> tiering.Tiering | None:
+        return tiering.AUTO if compile == "auto" else tiering.AT_ONCE if compile else None
 
     def _objective(self) -> Objective:
         loss = self.loss if self._loss_is_differentiable else differentiable(self.loss_and_grads)
@@ -108,7 +108,7 @@ class SVI(pyro.infer.SVI):
             graph.flat.stepped()
         return loss
 
-    def _finish(self, run: Spent) -> float:
+    def _finish(self, run: FailedRecording) -> float:
         return self._update_if_sound(run.backward(), parameters_of(run.sites))
 
     def _update_if_sound(self, loss: float, parameters: list[Tensor]) -> float:

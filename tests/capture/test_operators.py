@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from pyro_devguide.capture import Uncapturable
 from pyro_devguide.capture.function import CapturedFunction
-from pyro_devguide.placement.rng import borrowed_generators
+from pyro_devguide.rng import borrowed_generators
 from tests.support.graphs import assert_replays, capture
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
@@ -149,7 +149,7 @@ def test_equal_draws_are_not_merged(w):
     assert len(losses.unique()) == 100
 
 
-def test_restated_categorical_has_the_right_law(w):
+def test_reparameterised_categorical_has_the_right_law(w):
     probs = torch.tensor([0.1, 0.0, 0.3, 0.6], dtype=torch.float64)
     step = capture(lambda: w[torch.multinomial(probs, 1000, True)].mean())
     shares = torch.stack([step.gradients(step.run()[0])[0][1] for _ in range(20)]).mean(0)

@@ -9,8 +9,8 @@ import torch
 from pyro.infer import TraceEnum_ELBO
 
 import pyro_devguide as dg
-from pyro_devguide.fitting.estimators import default_elbo
-from pyro_devguide.fitting.survey import Survey
+from pyro_devguide.model.survey import Survey
+from pyro_devguide.posterior.enumeration import default_elbo
 from tests.support import posteriors
 from tests.support.posteriors import errors, quiet_fit, regression, regression_data
 

@@ -10,10 +10,10 @@ from pyro.infer.autoguide import init_to_median
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_devguide as dg
-from pyro_devguide.fitting.density import Density
-from pyro_devguide.fitting.minibatch import source
-from pyro_devguide.fitting.seeding import Streams
+from pyro_devguide.data.minibatch import source
 from pyro_devguide.placement.choice import Request
+from pyro_devguide.posterior.density import Density
+from pyro_devguide.rng import Streams
 from tests.support.posteriors import (
     local_means,
     quiet_fit,

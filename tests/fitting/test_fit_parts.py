@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from pyro_devguide.fitting.curvature import root_at, scales_at
-from pyro_devguide.fitting.gaussian import FullRank, Gaussian, LowRank
-from pyro_devguide.fitting.lbfgs import minimise
-from pyro_devguide.fitting.schedule import Evidence, Schedule
+from pyro_devguide.fitting.gaussian.curvature import root_at, scales_at
+from pyro_devguide.fitting.gaussian.families import FullRank, Gaussian, LowRank
+from pyro_devguide.fitting.gaussian.lbfgs import minimise
+from pyro_devguide.fitting.loop.schedule import Evidence, Schedule
 
 
 def with_gradient(function):

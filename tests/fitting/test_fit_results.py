@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 import pyro_devguide as dg
-from pyro_devguide.fitting.tables import group_sites
+from pyro_devguide.posterior.tables import group_sites
 from tests.support import posteriors
 
 X, Y = posteriors.regression_data()

@@ -10,7 +10,7 @@ from pyro import poutine
 from torch.distributions import constraints
 
 import pyro_devguide as dg
-from pyro_devguide.guides.supports import bijection
+from pyro_devguide.model.supports import bijection
 from tests.support.guides import (
     MESSENGERS,
     close,

@@ -17,7 +17,7 @@ from pyro_devguide.capture.backends.native import pointwise
 from pyro_devguide.capture.batch import schedule
 from pyro_devguide.capture.function import WrongResult
 from pyro_devguide.capture.ir.builder import Builder
-from pyro_devguide.svi import BlockSVI, pace
+from pyro_devguide.svi import BlockSVI, tiering
 from tests.support import simdevice
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
 
@@ -235,8 +235,8 @@ def test_auto_waits_for_a_slow_compiler():
         svi.step(Y)
     assert "long enough to pay" in svi.explain()
     inductor = svi._router.current.step.compilation
-    assert not pace.AUTO.compiles(1000, 200, 350, inductor)
-    assert pace.AUTO.compiles(10**5, 200, 350, inductor)
+    assert not tiering.AUTO.compiles(1000, 200, 350, inductor)
+    assert tiering.AUTO.compiles(10**5, 200, 350, inductor)
 
 
 def test_later_graphs_are_compiled_only_once_they_have_lasted():

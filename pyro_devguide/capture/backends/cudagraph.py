@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_devguide.capture.backends.base import Backend
 from pyro_devguide.capture.backends.program import Program
-from pyro_devguide.placement.rng import borrowed_generators
+from pyro_devguide.rng import borrowed_generators
 
 
 def applies(program: Program) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.backends import cudagraph, rolling, tuning
+from pyro_devguide.capture.backends import cudagraph, rerolling, tuning
 from pyro_devguide.capture.backends.base import Backend, Compilation, Unavailable
 from pyro_devguide.capture.backends.program import Program
 from pyro_devguide.capture.backends.replay import Graph, Replay, Runner
@@ -43,9 +43,9 @@ class InductorCompilation(Compilation):
 
     def __init__(self, program: Program, moving: Sequence[int]) -> None:
         self._program, self._moving, self._size = program, moving, program.size
-        self._loops: list[list[rolling.Stretch]] = []
+        self._loops: list[list[rerolling.Stretch]] = []
         if program.size > _LONG_GRAPH:
-            loops = rolling.repeated_stretches(program.tape)
+            loops = rerolling.repeated_stretches(program.tape)
             if 2 * sum(len(each) * len(each[0].nodes) for each in loops) > program.size:
                 self._loops, self._size = loops, sum(len(each[0].nodes) for each in loops)
         self.cost = _WARM + self._size * _OPERATOR
@@ -68,10 +68,10 @@ class InductorCompilation(Compilation):
             return _compiled(Graph(self._program.tape), tensors)
         bodies = []
         for stretches in self._loops:
-            tape = rolling.body(stretches[0])
+            tape = rerolling.body(stretches[0])
             examples = [source.tensor for source in tape.inputs.values()]
             bodies.append((_compiled(Graph(tape), examples), stretches))
-        return Replay(rolling.rolled(self._program.tape, bodies))
+        return Replay(rerolling.rolled(self._program.tape, bodies))
 
 
 def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:

@@ -102,7 +102,7 @@ def hook_gauges(leaves: Sequence[Tensor]) -> list[Gauge]:
     return [Gauge(read, t, read(t), name, False) for read, t in reads]
 
 
-class Census:
+class MemoryGuard:
     """Checks that thousands of tensors keep their memory and ``requires_grad``."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -122,7 +122,7 @@ class Guards:
     def __init__(self, watched: Sequence[Slot | Gauge], tensors: Sequence[Tensor]) -> None:
         # Among many, a tensor that kept its address is trusted to have kept its shape.
         brief = len(tensors) > _LARGE
-        self.census = Census([t for t in tensors if brief and t.layout is torch.strided])
+        self.memory = MemoryGuard([t for t in tensors if brief and t.layout is torch.strided])
         closely = (t for t in tensors if not brief or t.layout is not torch.strided)
         watched = [*watched, *(Gauge(_place, t, _place(t), _TENSOR, False) for t in closely)]
         by_holder: dict[int, list[Slot]] = {}
@@ -146,7 +146,7 @@ class Guards:
 
     @property
     def watched(self) -> list[Slot | Gauge]:
-        """With the census, all that `broken` looks at."""
+        """With ``memory``, all that `broken` looks at."""
         versions = [Gauge(dict_version, each, None, "", False) for each in self._versioned]
         return [*self._slots, *self._gauges, *versions]
 
@@ -165,7 +165,7 @@ class Guards:
                 if old != new and (name := _first_change(slots)):
                     return name
             self._versions = versions
-        return None if self.census.unchanged() else _TENSOR
+        return None if self.memory.unchanged() else _TENSOR
 
 
 def _first_change(watched: Iterable[Slot | Gauge]) -> str | None:

@@ -91,8 +91,8 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tens
     return (weights.unsqueeze(-2) / waits.clamp_min(torch.finfo(wide).tiny)).argmax(-1)
 
 
-# Draws restated as arithmetic on noise, which batches and compiles. None means "not this call".
-RESTATED: dict[Any, Callable[..., Tensor | None]] = {
+# Draws as arithmetic on noise, which batches and compiles. None means "not this call".
+REPARAMETERISED: dict[Any, Callable[..., Tensor | None]] = {
     aten.bernoulli.default: _bernoulli,
     aten.bernoulli_.Tensor: lambda out, probs: out.copy_(_bernoulli(probs.expand_as(out))),
     aten.multinomial.default: _multinomial,
@@ -102,12 +102,12 @@ RESTATED: dict[Any, Callable[..., Tensor | None]] = {
 }
 
 
-def restated(mode: TorchDispatchMode, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
+def reparameterised(mode: TorchDispatchMode, op: Any, args: tuple, kwargs: dict) -> Tensor | None:
     """Make a draw from plain noise, under ``mode``; None where it has to stay as it is."""
-    if op not in RESTATED or kwargs.get("generator") is not None:
+    if op not in REPARAMETERISED or kwargs.get("generator") is not None:
         return None
     with mode, torch.no_grad():
-        return RESTATED[op](*args)
+        return REPARAMETERISED[op](*args)
 
 
 class Redraw(Interceptor):
@@ -122,7 +122,7 @@ class Redraw(Interceptor):
         self._draws = iter(draws)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = restated(self, op, args, kwargs or {})
+        result = reparameterised(self, op, args, kwargs or {})
         if result is None:
             result = op(*args, **(kwargs or {}))
         if op in LAWS and result.numel():

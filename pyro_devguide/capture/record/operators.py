@@ -94,7 +94,7 @@ class Traits(NamedTuple):
     synonym: Any
     tensor_overload: Any
     indexed: bool
-    restated: bool
+    reparameterised: bool
 
 
 _traits: dict[int, Traits] = {}  # By id, since operators hash in Python.
@@ -109,7 +109,7 @@ def traits(op: Any) -> Traits:
             _SYNONYMS.get(op, op),
             _TENSOR_OVERLOADS.get(op),
             indexed,
-            op in noise.RESTATED,
+            op in noise.REPARAMETERISED,
         )
     return _traits[id(op)]
 

@@ -24,7 +24,7 @@ from pyro_devguide.capture.ir.tape import (
     Value,
     Window,
 )
-from pyro_devguide.capture.record import noise, operators, origins, restating, streams
+from pyro_devguide.capture.record import canonical, frames, noise, operators, streams
 from pyro_devguide.capture.record.memory import Memory, memory_order, storage_address
 from pyro_devguide.capture.record.operators import Kind
 from pyro_devguide.capture.strict import excuse
@@ -67,7 +67,7 @@ class Recorder(noise.Interceptor):
             try:
                 return action(*args)
             except Uncapturable as error:
-                self.failure = Uncapturable(f"{error} ({origins.user_line()})")
+                self.failure = Uncapturable(f"{error} ({frames.user_line()})")
             except Exception as error:
                 self.failure = Uncapturable(f"recording failed with {excuse(error)}")
         return None
@@ -79,7 +79,10 @@ class Recorder(noise.Interceptor):
         traits = None if self.paused else self.attempt(operators.traits, op)
         if traits is None:
             return op(*args, **kwargs)
-        if traits.restated and (result := noise.restated(self, op, args, kwargs)) is not None:
+        if (
+            traits.reparameterised
+            and (result := noise.reparameterised(self, op, args, kwargs)) is not None
+        ):
             return result
         with torch._C.DisableTorchFunction():
             if self._lenient and traits.kind is Kind.READ and _is_check(op, args[0]):
@@ -101,15 +104,15 @@ class Recorder(noise.Interceptor):
         if window.value.constant is not None:
             return
         is_flag = tensor.dtype is torch.bool and tensor.numel() == 1
-        if not (checking or (is_flag and origins.in_validation())):
+        if not (checking or (is_flag and frames.in_validation())):
             if window.value.varies and not is_flag:
                 raise Uncapturable("a value that changes at every step is read into Python")
-            self.tape.branch = self.tape.branch or origins.user_line()
+            self.tape.branch = self.tape.branch or frames.user_line()
             self.tape.branch_varies |= window.value.varies
         if is_flag and tensor.item():
             self.builder.assume(window)
         else:
-            self.builder.assume_equal(window, restating.constant(self.builder, tensor))
+            self.builder.assume_equal(window, canonical.constant(self.builder, tensor))
 
     def _begin(self, kind: Kind, op: Any, args: tuple, kwargs: dict) -> Finish | None:
         self.tape.calls += 1
@@ -123,15 +126,15 @@ class Recorder(noise.Interceptor):
         traits = operators.traits(op)
         op = traits.synonym
         if traits.indexed:
-            op, args = restating.without_masks(self, op, args)
+            op, args = canonical.without_masks(self, op, args)
         operands: list[Window] = []
         positional = self._template(args, operands)
         named = tuple(zip(kwargs, self._template(kwargs.values(), operands), strict=True))
         node = Node(op, positional, named, tuple(operands))
         if traits.tensor_overload is not None and len(operands) == 1:
-            restating.lift_number(self.builder, node, args, traits.tensor_overload)
+            canonical.lift_number(self.builder, node, args, traits.tensor_overload)
         if traits.indexed and not self._closed:
-            restating.guard_indices(self.builder, node)
+            canonical.guard_indices(self.builder, node)
         return node
 
     def _template(self, items: Iterable[Any], operands: list[Window]) -> tuple:
@@ -157,7 +160,7 @@ class Recorder(noise.Interceptor):
                 for r, layout in zip(results, layouts, strict=True)
             ]
         if len(node.operands) > MANY_OPERANDS:
-            return restating.as_concat(self.builder, node, layouts)
+            return canonical.as_concat(self.builder, node, layouts)
         return self.builder.node(node, layouts)
 
     def _create(self, node: Node, result: Any) -> None:
@@ -229,7 +232,7 @@ class Recorder(noise.Interceptor):
 
     def _on_fresh(self, op: Any, args: tuple, kwargs: dict) -> Finish:
         # An array's memory may have gaps, so it is copied whole. Guards watch the array.
-        return lambda tensor: restating.admit_constant(self.memory, tensor)
+        return lambda tensor: canonical.admit_constant(self.memory, tensor)
 
     def _on_fill(self, op: Any, args: tuple, kwargs: dict) -> Finish:
         def finish(tensor: Tensor) -> None:
@@ -246,10 +249,10 @@ class Recorder(noise.Interceptor):
             return None
         self._prepare_write(target)
         if op._opname in ("zero_", "fill_", "copy_"):
-            value = restating.assigned(self.memory, target, args[1] if args[1:] else 0)
+            value = canonical.assigned(self.memory, target, args[1] if args[1:] else 0)
             return lambda _: self.memory.write(target, value)
         node = self._node(operators.out_of_place(op), args, kwargs)
-        return lambda _: self.memory.write(target, restating.updated(self.builder, node, target))
+        return lambda _: self.memory.write(target, canonical.updated(self.builder, node, target))
 
     def _prepare_write(self, target: Tensor) -> None:
         self.memory.prepare_write(target)
@@ -305,7 +308,7 @@ def _refuse(reason: str) -> None:
 
 def _is_check(op: Any, tensor: Tensor) -> bool:
     reads_flag = op._opname in ("_local_scalar_dense", "is_nonzero") and tensor.dtype is torch.bool
-    return reads_flag and origins.in_validation(origins.DISTRIBUTION_CHECKS)
+    return reads_flag and frames.in_validation(frames.DISTRIBUTION_CHECKS)
 
 
 def _listed(result: Any) -> Sequence[Any]:

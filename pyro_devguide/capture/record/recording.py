@@ -14,7 +14,7 @@ from pyro_devguide.capture.record.autograd import hooks_set_aside, is_hooked
 from pyro_devguide.capture.record.escapes import running
 from pyro_devguide.capture.record.recorder import Recorder
 from pyro_devguide.errors import INVALID
-from pyro_devguide.placement.rng import borrowed_generators, generator_states
+from pyro_devguide.rng import borrowed_generators, generator_states
 
 
 @contextmanager

@@ -1,0 +1,254 @@
+"""Train a Gaussian in whitened coordinates, and write it into an ordinary guide at the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import autoguide
+from torch import Tensor
+
+from pyro_devguide import guides
+from pyro_devguide.calls import Program
+from pyro_devguide.data.sources import Data
+from pyro_devguide.fitting.gaussian.families import Anchor, FullRank, Gaussian, LowRank
+from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mean
+from pyro_devguide.fitting.loop.parameters import forget, fresh, network_rates, stored
+from pyro_devguide.fitting.loop.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
+from pyro_devguide.placement.choice import Request
+from pyro_devguide.posterior.density import Density
+from pyro_devguide.posterior.draws import Sampler
+from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, chunks, voided
+from pyro_devguide.rng import Streams
+
+_LOW_RANK_LIMIT, _RANK = 20_000, 8
+_MOST_PARTICLES = 64
+_PREFIX = "dg.fit."
+_SHIFT, _STRETCH = _PREFIX + "shift", _PREFIX + "stretch"
+
+
+class WhitenedTrainer(Trainer):
+    """``guide`` is one for which ``is_plain_gaussian`` holds, or ``None`` to choose by size."""
+
+    steady = frozenset([_STRETCH])
+
+    def __init__(self, data: Data, guide: Any, elbo: Any, particles: int | None) -> None:
+        self.data, self.unbatched = data, data.unbatched()
+        init = autoguide.init_to_median
+        if guide is not None:
+            initialise(guide, self.unbatched)
+            init = autoguide.init_to_value(values=guide.median(*data.call[0], **data.call[1]))
+        self.density = density = Density(data, getattr(guide, "_request", Request()), init)
+        self.guesses = density.guesses()
+        self.elements = density.check(self.guesses) + len(density.first_guess)
+        self.guide = _default_guide(data, self.unbatched, density) if guide is None else guide
+        self.gaussian = gaussian = _family_of(self.guide, density.first_guess)
+        self.modes: list[tuple[float, Tensor]] = []
+
+        forget(_PREFIX)
+        pyro.param(_SHIFT, gaussian.shift)
+        pyro.param(_STRETCH, gaussian.stretch)
+        self.parameters = stored([_SHIFT, _STRETCH, *data.survey.parameters])
+        gaussian.shift, gaussian.stretch = self.parameters[_SHIFT], self.parameters[_STRETCH]
+        self.training_guide = density.unpacker
+        density.unpacker.posterior = _posterior(gaussian)
+        first = self.guesses[0]
+        gaussian.move_to(gaussian.approximate(first, torch.full_like(first, 0.1)))
+        self.share = density.share()
+
+        batched = self.share.prepare(first) and not data.noisy
+        affordable = min(STEP_ELEMENTS // self.elements // 2 * 2, _MOST_PARTICLES) if batched else 0
+        if elbo is None:
+            self.loss = _loss(
+                self.share, gaussian, particles or max(affordable, 2), [*self.parameters]
+            )
+        else:
+            self.loss = choosing_rows(data, elbo)
+
+    def rates(self) -> dict[str, float]:
+        return super().rates() | {_SHIFT: 0.1, _STRETCH: 0.03}
+
+    def begin(self) -> None:
+        gaussian, density, guesses = self.gaussian, self.share, self.guesses
+        if not self.data.sweepable or (self.data.local_sites() and not density.complete):
+            return  # A sample of the rows says nothing of the other rows' latent values.
+        cost = self.elements * len(density.sample)
+        search = Search(density, gaussian, max(1, CHUNK_ELEMENTS // cost))
+        if cost > 4 * STEP_ELEMENTS or not density.many.recordable:
+            guesses = guesses[:2]
+        modes = search.run(guesses)
+        own = self.model_parameters()
+        overfits = self.data.noisy and network_rates(own)  # The search sees only some rows.
+        if 0 < sum(p.numel() for p in own.values()) <= DENSE_LIMIT and not overfits:
+            search.tune(list(own.values()))
+            modes = search.run(torch.cat([gaussian.anchor.loc[None], guesses[1:]]))
+            search.tune(list(own.values()))
+        if density.complete:
+            self.modes = [(mode.elbo, mode.anchor.loc) for mode in modes]
+
+    def settle(self) -> None:
+        self.gaussian.absorb()
+
+    def shrink(self) -> None:
+        self.gaussian.anchor.scale.div_(2)
+
+    def refine(self) -> None:
+        data = self.data
+        if data.noisy and data.sweepable and isinstance(self.gaussian, FullRank):
+            refine_mean(self.density, self.gaussian)
+
+    @torch.no_grad()
+    def moments(self, streams: Streams) -> tuple[Tensor, Tensor]:
+        return self.gaussian.current().loc, self.gaussian.sds()
+
+    def weigh(self, count: int) -> tuple[Tensor, Tensor]:
+        return self._weigh(count, [1.0])
+
+    def weigh_widely(self, count: int) -> tuple[Tensor, Tensor]:
+        # In many dimensions a slight widening already leaves the guide's typical set.
+        return self._weigh(count, [1 + k / math.sqrt(self.gaussian.noise_size) for k in (0, 1, 4)])
+
+    def weighs_in_batches(self) -> bool:
+        return self.share.many.recordable
+
+    @torch.no_grad()
+    def publish(self) -> Sampler:
+        guide, (loc, scale, mixing) = self.guide, self.gaussian.current()
+        if isinstance(guide, autoguide.AutoNormal):
+            layout = self.density.unpacker._layout
+            for module, vector in ((guide.locs, loc), (guide.scales, scale)):
+                for name, value in layout.split(vector).items():
+                    _write(module, layout.sites[name].key, value)
+        else:
+            _write(guide, "loc", loc)
+            _write(guide, "scale", scale)
+        if isinstance(self.gaussian, LowRank):
+            _write(guide, "cov_factor", mixing)
+        elif isinstance(self.gaussian, FullRank):
+            _write(guide, "scale_tril", mixing)
+        growth = self.data.part_count // self.unbatched.part_count
+        return Sampler(self.unbatched, guide, self.elements * growth)
+
+    @torch.no_grad()
+    def rival_mode(self, elbo: float) -> bool:
+        fitted = self.gaussian.distribution()
+        peak = fitted.log_prob(fitted.mean)
+        reach = (math.sqrt(self.gaussian.size) + 3) ** 2 / 2
+        return any(
+            mode_elbo > elbo - 3 and bool(peak - fitted.log_prob(loc.to(fitted.mean)) > reach)
+            for mode_elbo, loc in self.modes
+        )
+
+    def close(self) -> None:
+        forget(_PREFIX)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "modes": self.modes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.modes = list(state["modes"])
+
+    @torch.no_grad()
+    def _weigh(self, count: int, widths: Sequence[float]) -> tuple[Tensor, Tensor]:
+        """Weigh draws from an even mixture of the Gaussian widened by each of ``widths``."""
+        log_weights, values = [], []
+        for size in chunks(count, self.elements):
+            noise = self.gaussian.noise(size)
+            scales = noise.new_tensor(widths)
+            noise *= scales[torch.randint(len(widths), (size, 1), device=noise.device)]
+            points, log_q = self.gaussian.draw(noise)
+            squares = noise.square().sum(-1, keepdim=True)
+            log_ratios = squares * (1 - scales**-2) / 2 - noise.shape[1] * scales.log()
+            total = math.log(len(widths)) - (log_q + log_ratios.logsumexp(-1)).cpu().double()
+            for weight, part in self.data.parts():
+                log_p, watched = self.density.on_part(points, part)
+                total += weight * log_p.cpu().double()
+            log_weights.append(total)
+            values.append(watched.cpu().double())
+        return torch.cat(log_weights), torch.cat(values)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        anchor = zip(Anchor._fields, self.gaussian.anchor, strict=True)
+        return {**super()._buffers(), **{_PREFIX + field: part for field, part in anchor}}
+
+
+def is_plain_gaussian(guide: Any) -> bool:
+    """Subclasses are left out: theirs may be another family."""
+    names = ("Normal", "DiagonalNormal", "MultivariateNormal", "LowRankMultivariateNormal")
+    plain = [getattr(module, f"Auto{name}") for module in (guides, autoguide) for name in names]
+    return type(guide) in plain and guide.create_plates is None
+
+
+def _default_guide(data: Data, unbatched: Data, density: Density) -> Any:
+    size, model, init = len(density.first_guess), unbatched.model, data.survey.init
+    guide: Any
+    if data.local_sites():
+        guide = guides.AutoNormal(model, init_loc_fn=init)
+    elif size <= DENSE_LIMIT:
+        guide = guides.AutoMultivariateNormal(model, init)
+    elif size <= _LOW_RANK_LIMIT:
+        guide = guides.AutoLowRankMultivariateNormal(model, init, rank=_RANK)
+    else:
+        guide = guides.AutoDiagonalNormal(model, init)
+    initialise(fresh(guide), unbatched)
+    return guide
+
+
+def _family_of(guide: Any, loc: Tensor) -> Gaussian:
+    if isinstance(guide, autoguide.AutoMultivariateNormal):
+        return FullRank(loc)
+    if isinstance(guide, autoguide.AutoLowRankMultivariateNormal):
+        return LowRank(loc, guide.rank)
+    return Gaussian(loc)
+
+
+def _posterior(gaussian: Gaussian) -> Callable[[], Any]:
+    """The Gaussian as an ordinary ELBO needs it."""
+
+    def posterior() -> Any:
+        _announce([_SHIFT, _STRETCH])
+        return gaussian.distribution()
+
+    return posterior
+
+
+def _loss(density: Density, gaussian: Gaussian, particles: int, names: Sequence[str]) -> Program:
+    """Minus the ELBO, from one recording of the model however many particles there are."""
+    data = density.data
+
+    def loss(model: Program, guide: Program, /, *args: Any, **kwargs: Any) -> Tensor:
+        _announce(names)
+        points, log_q = gaussian.draw(gaussian.noise(particles, paired=True))
+        part = data.next_part()
+        if data.fixed_call and density.many.recordable:
+            (log_p, _), valid = density.many(particles, [points], part)
+            log_p = voided(log_p, valid)
+        else:
+            with poutine.block(hide_types=["sample"]), data.bind(part):
+                log_p = torch.stack([density.at(point, (args, kwargs)) for point in points])
+        return (log_q - log_p.to(log_q)).mean()
+
+    return loss
+
+
+def _announce(names: Sequence[str]) -> None:
+    """``SVI`` trains the parameters that it sees read from the store."""
+    for name in names:
+        pyro.param(name)
+
+
+def _write(module: Any, path: str, value: Tensor) -> None:
+    """Set a constrained or plain parameter, keeping the tensor that holds it."""
+    parent, _, name = path.rpartition(".")
+    module = attrgetter(parent)(module) if parent else module
+    current = getattr(module, name)
+    if name in module._pyro_params:
+        setattr(module, name, value.to(current).reshape(current.shape).clone())
+    else:
+        current.copy_(value)

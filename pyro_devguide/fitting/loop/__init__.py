@@ -1,0 +1,1 @@
+"""`fit`'s training loop: rounds of steps, the stopping rule and checkpoints."""

@@ -1,0 +1,187 @@
+"""The training loop: blocks of steps, a check after each round, and a state that resumes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from pyro_devguide.fitting.loop import checkpoint
+from pyro_devguide.fitting.loop.monitor import Monitor
+from pyro_devguide.fitting.loop.parameters import Optimiser
+from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule
+from pyro_devguide.fitting.loop.trainer import Trainer
+from pyro_devguide.rng import Streams
+from pyro_devguide.svi import BlockSVI
+
+_LONGEST_BLOCK = 200
+_STEEP = 20.0  # nats gained in half a round
+_MOST_FAILURES = 4  # rounds in a row
+
+
+class Run:
+    """A fit in progress. Callbacks may use ``step``, ``loss``, ``stop`` and ``state_dict``.
+
+    Where blocks and rounds end depends only on the state, so stopping does not change the path.
+    """
+
+    def __init__(self, trainer: Trainer, optimizer: PyroOptim | None, streams: Streams) -> None:
+        self.trainer, self.streams, data = trainer, streams, trainer.data
+        self.optimiser = Optimiser(trainer.parameters, trainer.rates(), optimizer)
+        self.monitor = Monitor(trainer, self.optimiser.networks, streams)
+        self.svi = BlockSVI(data.model, trainer.training_guide, self.optimiser.optim, trainer.loss)
+        self.team = data.team
+        if data.sharding is not None:
+            self.svi.divide(data.sharding, trainer.parameters, data.call)
+        weights = sum(trainer.parameters[name].numel() for name in self.optimiser.networks)
+        self.schedule = Schedule(
+            # A network never stops creeping, and drags along the latent values that it confounds.
+            tolerance=0.3 if weights else 0.08 if data.noisy else 0.02,
+            negligible_gain=0.01 + 0.002 * weights,
+            least_halvings=4 if weights else 2,
+            may_retreat=self.optimiser.adaptive,
+            stride=20 if data.noisy else 5,
+        )
+        self.step = 0
+        """The number of steps taken so far."""
+        self.checked_loss = math.nan
+        """The mean loss of the last whole round."""
+        self.backend: str | None = None
+        """What ran the latest step."""
+        self.stopped = False
+        self._round_start = 0
+        self._good_losses = torch.zeros(0, dtype=torch.float64, device="cpu")
+        self._past_losses: list[Tensor] = []
+        self._round_losses: list[Tensor] = []
+
+    @property
+    def loss(self) -> float:
+        """The mean loss of the latest block. Reading it makes the host wait for the device."""
+        blocks = self._round_losses or self._past_losses
+        return float(blocks[-1].nanmean()) if blocks else math.nan
+
+    def stop(self) -> None:
+        """End the fit after this block."""
+        self.stopped = True
+
+    def losses(self) -> Tensor:
+        blocks = [block.cpu().double() for block in self._past_losses + self._round_losses]
+        return torch.cat(blocks) if blocks else torch.zeros(0, dtype=torch.float64, device="cpu")
+
+    def begin(self) -> None:
+        with self.streams("start"):
+            self.trainer.begin()
+        self.monitor.begin_round()
+
+    def train(
+        self, limit: int, until_converged: bool, callbacks: Sequence[Callable[[Run], object]]
+    ) -> None:
+        """Take steps until there have been ``limit``."""
+        schedule, data = self.schedule, self.trainer.data
+        while not self._stopping() and self.step < limit:
+            if until_converged and schedule.converged:
+                break
+            next_snapshot = self._round_start + (len(self.monitor.snapshots) + 1) * schedule.stride
+            count = min(next_snapshot - self.step, limit - self.step, _LONGEST_BLOCK)
+            with self.streams("steps", self.step, torch_only=data.recordable):
+                self._round_losses.append(data.take(self.svi, self.step, count))
+            self.step, self.backend = self.step + count, self.svi.backend
+            if self.step == next_snapshot:
+                self.monitor.snapshot()
+                if len(self.monitor.snapshots) >= BLOCKS:
+                    self._end_round()
+            with self.team.together():
+                for callback in callbacks:
+                    callback(self)
+
+    def finish(self) -> None:
+        """Move to the best estimate so far. Training cannot go on from there, so save first."""
+        recent = self.losses()[-BLOCKS * self.schedule.stride :]
+        if len(recent) >= 5 and recent.isnan().all():
+            self.fail()
+        if self.schedule.stationary:
+            self.monitor.move_to(self.monitor.average_so_far())
+            with self.streams("refinement"):
+                self.trainer.refine()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that ``fit(resume=...)`` needs, made of CPU tensors and plain Python."""
+        return checkpoint.pack(
+            seed=self.streams.seed,
+            step=self.step,
+            backend=self.backend,
+            round_start=self._round_start,
+            losses=self.losses(),
+            good_losses=self._good_losses,
+            schedule=dataclasses.asdict(self.schedule),
+            trainer=self.trainer.state_dict(),
+            optimiser=self.optimiser.state_dict(),
+            monitor=self.monitor.state_dict(),
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.trainer.load_state_dict(state["trainer"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.monitor.load_state_dict(state["monitor"])
+        self.schedule = Schedule(**state["schedule"])
+        self.step, self._round_start = state["step"], state["round_start"]
+        self.backend = state.get("backend")  # Release 0.1 did not store it.
+        self._good_losses = state["good_losses"]
+        self._past_losses = [state["losses"][: self._round_start]]
+        self._round_losses = [state["losses"][self._round_start :]]
+
+    def _stopping(self) -> bool:
+        """If one rank was asked to stop, all do."""
+        asked = bool(self.team.largest(int(self.stopped)))
+        if asked:
+            self.stop()
+        return asked
+
+    def _end_round(self) -> None:
+        """The one place where training looks at its own numbers."""
+        monitor, schedule = self.monitor, self.schedule
+        losses = torch.cat([block.cpu().double() for block in self._round_losses])
+        evidence = monitor.review(losses, self._good_losses)
+        evidence, speeds = self.team.gather((evidence, monitor.speeds(schedule.stride)))[0]
+        verdict = schedule.judge(evidence)
+        if verdict == "failing" and schedule.setbacks >= _MOST_FAILURES:
+            self.fail()
+
+        went_wrong = verdict in ("failing", "rising")
+        if went_wrong:
+            monitor.retreat()
+        else:
+            self._good_losses = losses
+            if verdict != "stationary":  # The average lags behind iterates that are on their way.
+                monitor.move_to(monitor.snapshots[-1])
+        self.trainer.settle()
+        if verdict == "failing":
+            self.trainer.shrink()
+        if went_wrong or (verdict == "falling" and evidence.gain > _STEEP):
+            self.optimiser.forget()
+        self.optimiser.adapt(schedule.rate, speeds if verdict in ("falling", "drifting") else {})
+        schedule.converged &= not self.optimiser.boosted
+        monitor.begin_round()
+        self.checked_loss = float(losses.nanmean())
+        self._past_losses.append(losses)
+        self._round_losses, self._round_start = [], self.step
+
+    def fail(self) -> NoReturn:
+        """Raise an error that names the site at fault."""
+        advice = (
+            f"fit stopped at step {self.step}, as its loss or gradient keeps being invalid or not "
+            "finite. Look for missing values in the data, and for priors that allow values which "
+            "the model cannot use."
+        )
+        try:
+            with self.streams("fault"):
+                self.trainer.raise_fault()
+        except (ValueError, FloatingPointError, torch.linalg.LinAlgError) as error:
+            error.add_note(advice)
+            raise
+        raise FloatingPointError(advice)

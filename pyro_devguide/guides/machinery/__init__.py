@@ -1,0 +1,1 @@
+"""What the guide families share: parameters, plates, changes of variables and summaries."""

@@ -1,0 +1,1 @@
+"""A model's log density, and batched draws and predictions given a guide."""

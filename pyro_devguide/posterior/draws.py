@@ -1,0 +1,133 @@
+"""Many draws from a guide and its model, over all the rows of the data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import infer_discrete
+from torch import Tensor
+
+from pyro_devguide.calls import Call, Program
+from pyro_devguide.data.sources import Data
+from pyro_devguide.model.survey import LATENT
+from pyro_devguide.placement import placed_pair
+from pyro_devguide.posterior.enumeration import default_elbo
+from pyro_devguide.posterior.sweep import Collect, Hold, Sweep, Values, full_shape, watched
+from pyro_devguide.posterior.vectorized import chunks, voided
+
+
+class Sampler:
+    """Runs a guide and model once in Python and many times as a batch.
+
+    Args:
+        elements: about how many numbers one run of the model holds.
+    """
+
+    def __init__(self, data: Data, guide: Program, elements: int) -> None:
+        self.data, self.guide, self.elements = data, guide, elements
+        self._sweeps: dict[Any, Sweep] = {}
+
+    def draws(self, count: int, names: Sequence[str]) -> Values:
+        """Posterior draws of latent and deterministic sites."""
+        if not names:
+            return {}
+        sites = self.data.survey.sites
+        from_guide = all(sites[name].kind in ("continuous", "discrete") for name in names)
+        sweep = self._sweep(self._run_guide if from_guide else self._run_both, *names)
+        elements = sum(sites[name].shape.numel() for name in sites if sites[name].kind in LATENT)
+        return sweep.gather(count, names, elements + 1 if from_guide else self.elements)
+
+    def replicates(self, count: int, names: Sequence[str], posterior: Values) -> Values:
+        """Fresh draws of observed sites, one for each of the ``posterior`` draws."""
+        latent = {n: posterior[n] for n in self.data.survey.names(*LATENT) if n in posterior}
+        sweep = self._sweep(self._run_model, *names)
+        return sweep.gather(count, names, self.elements, latent)
+
+    def predictions(self, count: int, names: Sequence[str], new: Data) -> Values:
+        """Draws for other arguments, given the fitted sites that keep their shapes there."""
+        fitted, sites = self.data.survey.sites, new.survey.sites
+        reusable = [
+            name
+            for name in self.data.reported("continuous", "discrete")
+            if name in sites and full_shape(fitted[name], self.data) == full_shape(sites[name], new)
+        ]
+        elements = self.elements + sum(site.shape.numel() for site in sites.values())
+        sweep = Sweep(new, self.guide, functools.partial(self._predict, new.model, names))
+        return sweep.gather(count, names, elements, self.draws(count, reusable))
+
+    def observations(self, names: Sequence[str]) -> Values:
+        sweep = Sweep(self.data, self.guide, functools.partial(self._run_both, names), record=False)
+        return {name: value[0] for name, value in sweep.gather(1, names, 1).items()}
+
+    @torch.no_grad()
+    def weigh(self, count: int) -> tuple[Tensor, Tensor]:
+        """Log importance weights against all the data, and the watched values of the same draws."""
+        sweep, log_weights, values = self._sweep(self._run_weight), [], []
+        for size in chunks(count, self.elements):
+            total: Any = 0.0
+            for part, found, valid in sweep(size):
+                total = total + part.weight * voided(found["log_weight"], valid).cpu().double()
+            log_weights.append(total)
+            values.append(found["values"].cpu().double())
+        return torch.cat(log_weights), torch.cat(values)
+
+    @torch.no_grad()
+    def weighs_in_batches(self) -> bool:
+        """Whether ``weigh`` runs from a recording, rather than a Python pass for each draw."""
+        sweep = self._sweep(self._run_weight)
+        next(sweep(1))
+        return sweep.recorded
+
+    @torch.no_grad()
+    def watched(self, count: int) -> Tensor:
+        """Draws of the watched values alone; fewer if each takes a Python pass."""
+        sweep = self._sweep(self._run_watched)
+        next(sweep(1))
+        return next(sweep(count if sweep.recorded else count // 8))[1]["values"]
+
+    def _sweep(self, run: Callable[..., Values], *names: str) -> Sweep:
+        key = (run.__name__, names)
+        if key not in self._sweeps:
+            self._sweeps[key] = Sweep(self.data, self.guide, functools.partial(run, names))
+        return self._sweeps[key]
+
+    def _latent(self, guide: Program, call: Call) -> Values:
+        with Collect() as found, poutine.mask(mask=False):
+            guide(*call[0], **call[1])
+        return found.values
+
+    def _run_guide(self, names: Collection[str], call: Call, rows: Values) -> Values:
+        values = self._latent(placed_pair(self.data.model, self.guide)[1], call)
+        return {name: values[name] for name in names}
+
+    def _run_both(self, names: Collection[str], call: Call, rows: Values) -> Values:
+        model, guide = placed_pair(self.data.model, self.guide)
+        model = Hold({**self._latent(guide, call), **rows})(model)
+        if self.data.survey.names("enumerated"):
+            first_dim = -1 - self.data.survey.plate_nesting
+            model = infer_discrete(model, first_dim, strict_enumeration_warning=False)
+        with Collect(observed=True) as found:
+            model(*call[0], **call[1])
+        return {name: found.values[name] for name in names}
+
+    def _run_model(self, names: Collection[str], call: Call, rows: Values) -> Values:
+        return self._predict(self.data.model, names, call, rows)
+
+    def _predict(self, model: Program, names: Collection[str], call: Call, rows: Values) -> Values:
+        with Collect(observed=True) as found, Hold({}, redraw=True):
+            placed_pair(model, self.guide)[0](*call[0], **call[1])
+        return {name: found.values[name] for name in names}
+
+    def _run_weight(self, names: object, call: Call, rows: Values) -> Values:
+        elbo = default_elbo(self.data.survey)
+        with Collect() as found:
+            loss = elbo.differentiable_loss(self.data.model, self.guide, *call[0], **call[1])
+        return {"log_weight": -torch.as_tensor(loss), "values": watched(self.data, found.values)}
+
+    def _run_watched(self, names: object, call: Call, rows: Values) -> Values:
+        guide = placed_pair(self.data.model, self.guide)[1]
+        return {"values": watched(self.data, self._latent(guide, call))}

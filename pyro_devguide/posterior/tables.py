@@ -1,0 +1,154 @@
+"""Draws as labelled arrays: an xarray ``Dataset``, and a table that summarises one."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_devguide.model.survey import Site
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+Labels = Mapping[str, Sequence[Any]]
+_INDEXED = re.compile(r"(.*?[^\d_].*?)((?:_(?:0|[1-9]\d{0,17})){1,3})")
+_DRAW_DIMS = ("chain", "draw")
+
+
+class Variable(NamedTuple):
+    """One site, or a family ``x_0``, ``x_1``, ... of like sites that fills a grid of indices."""
+
+    members: list[str]
+    indices: list[list[int]]
+
+
+def group_sites(shapes: Mapping[str, Any]) -> dict[str, Variable]:
+    """Gather indexed sites of equal ``shapes`` under their stem, in the model's order."""
+    families: dict[str, dict[tuple[int, ...], str]] = {}
+    for name in shapes:
+        if match := _INDEXED.fullmatch(name):
+            key = tuple(map(int, match[2].split("_")[1:]))
+            families.setdefault(match[1], {})[key] = name
+    stacked: dict[str, tuple[str, Variable]] = {}
+    for stem, family in families.items():
+        kinds = {(len(key), shapes[name]) for key, name in family.items()}
+        if stem in shapes or len(family) < 2 or len(kinds) > 1:
+            continue
+        indices = [sorted(set(column)) for column in zip(*family, strict=True)]
+        if np.prod([float(len(column)) for column in indices]) == len(family):
+            variable = Variable([family[key] for key in itertools.product(*indices)], indices)
+            stacked.update(dict.fromkeys(family.values(), (stem, variable)))
+    return dict(stacked.get(name, (name, Variable([name], []))) for name in shapes)
+
+
+def dataset(
+    values: Mapping[str, Tensor],
+    sites: Mapping[str, Site],
+    coords: Labels | None,
+    dims: Mapping[str, Sequence[str]] | None,
+    drawn: bool = True,
+) -> xr.Dataset:
+    """Name the dimensions of ``values``, whose first runs over draws if they were ``drawn``."""
+    import xarray as xr
+
+    groups = group_sites(
+        {
+            name: (v.shape, sites[name].plates and _plate_names(sites[name]))
+            for name, v in values.items()
+        }
+    )
+    reserved = {*groups, *_DRAW_DIMS}
+    sizes: dict[str, int] = {}
+    labels: dict[str, Any] = {}
+    variables = {}
+    for name, (members, indices) in groups.items():
+        lead = values[members[0]].shape[: int(drawn)]
+        shape = values[members[0]].shape[int(drawn) :]
+        stack = torch.stack([values[member] for member in members], len(lead))
+        array = _to_numpy(stack).reshape((*lead, *map(len, indices), *shape))
+
+        names = [f"{name}_index" + f"_{i}" * (len(indices) > 1) for i in range(len(indices))]
+        labels.update(zip(names, indices, strict=True))
+        names += _dimension_names(name, sites[members[0]], len(shape), (dims or {}).get(name, ()))
+        for axis, size in enumerate(array.shape[len(lead) :]):
+            # xarray allows a name one size, and a variable cannot also be a dimension.
+            while names[axis] in reserved or sizes.setdefault(names[axis], size) != size:
+                names[axis] += "_"
+            labels.setdefault(names[axis], range(size))
+        variables[name] = ([*_DRAW_DIMS, *names], array[None]) if drawn else (names, array)
+        if drawn:
+            labels.update(chain=[0], draw=range(lead[0]))
+
+    for dim, given in (coords or {}).items():
+        if dim in sizes and len(given) != sizes[dim]:
+            raise ValueError(f"coords gives {len(given)} labels for {dim!r}, of size {sizes[dim]}.")
+    labels.update({dim: list(given) for dim, given in (coords or {}).items() if dim in sizes})
+    return xr.Dataset(variables, coords={dim: np.asarray(each) for dim, each in labels.items()})
+
+
+def without_slashes(data: xr.Dataset) -> xr.Dataset:
+    """A ``DataTree`` reads a slash as a path, so write the scopes in names with dots."""
+    taken, renamed = set(data.variables), {}
+    for name in map(str, data.variables):
+        if "/" in name:
+            new = name.replace("/", ".")
+            while new in taken:
+                new += "_"
+            taken.add(new)
+            renamed[name] = new
+    return data.rename(renamed) if renamed else data
+
+
+def summarise(posterior: xr.Dataset, quantiles: Sequence[float]) -> pd.DataFrame:
+    """One row for each scalar, named like ``slope[height]``."""
+    import pandas as pd
+
+    rows: list[str] = []
+    blocks = [np.zeros((0, 2 + len(quantiles)))]
+    for name, variable in posterior.variables.items():
+        if name in posterior.coords:
+            continue
+        labels = [map(str, posterior.variables[dim].values) for dim in variable.dims[2:]]
+        rows += [
+            f"{name}[{', '.join(key)}]" if key else str(name) for key in itertools.product(*labels)
+        ]
+        draws = variable.values.reshape(variable.shape[1], -1)
+        for start in range(0, draws.shape[1], 1024):
+            part = np.ascontiguousarray(draws[:, start : start + 1024].T, dtype=np.float64)
+            with np.errstate(invalid="ignore", over="ignore"):
+                moments = [part.mean(1), part.std(1, ddof=min(1, len(draws) - 1))]
+                blocks.append(np.stack([*moments, *np.quantile(part, quantiles, axis=1)], 1))
+    columns = ["mean", "sd", *(f"{100 * level:g}%" for level in quantiles)]
+    return pd.DataFrame(np.concatenate(blocks), pd.Index(rows, name="site"), columns)
+
+
+def _plate_names(site: Site) -> tuple[str, ...]:
+    return tuple(plate.name for plate in site.plates)
+
+
+def _dimension_names(name: str, site: Site, count: int, given: Sequence[str]) -> list[str]:
+    """Plates name their dimensions; ``given`` names the others, from the right."""
+    names: list[str | None] = [None] * count
+    for plate in site.plates:
+        if (axis := site.axis(plate)) is not None:
+            names[axis] = plate.name
+    unnamed = [axis for axis in range(count) if names[axis] is None]
+    if len(given) > len(unnamed):
+        raise ValueError(
+            f"dims gives {list(given)} for {name!r}, which has {len(unnamed)} unnamed."
+        )
+    for axis, dim in zip(reversed(unnamed), reversed(given), strict=False):
+        names[axis] = dim
+    return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(names)]
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    is_half = tensor.is_floating_point() and tensor.dtype.itemsize < 4
+    return (tensor.float() if is_half else tensor).detach().cpu().numpy()

@@ -1,0 +1,149 @@
+"""Evaluate a Pyro program for many draws at once, whether or not it broadcasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.strict import excuse
+from pyro_devguide.errors import INVALID
+from pyro_devguide.rng import borrowed_generators, generator_states
+
+if TYPE_CHECKING:
+    from pyro_devguide.capture.function import CapturedFunction, Result
+    from pyro_devguide.capture.gradient import Gradient
+
+CHUNK_ELEMENTS = 2**23
+"""How many numbers a batch of draws may hold."""
+
+
+class Vectorized:
+    """``fn(*own, *shared)`` for one draw, captured once per shape and mapped over the draws.
+
+    What cannot be captured runs in a Python loop.
+
+    Args:
+        independent: true for a sampler, whose draws each have their own random numbers. False for a
+            density, whose points share them and have gradients.
+        recordable: false if ``fn`` is known to depend on Python state that changes.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Sequence[Tensor]], *, independent: bool, recordable: bool = True
+    ) -> None:
+        self.fn, self.independent, self.recordable = fn, independent, recordable
+        self._captured: dict[Any, CapturedFunction] = {}
+        self._gradients: dict[CapturedFunction, Gradient] = {}
+
+    def __call__(
+        self, count: int, own: Sequence[Tensor] = (), shared: Sequence[Tensor] = ()
+    ) -> Result:
+        """Stack ``count`` results, with whether each passed its distributions' validation.
+
+        Each of ``own`` has one row for every draw.
+        """
+        if (function := self.prepare([rows[0] for rows in own], shared)) is not None:
+            return function.map(count, own, shared, self.independent)
+        runs = [self._eagerly(*(rows[draw] for rows in own), *shared) for draw in range(count)]
+        results, valid = zip(*runs, strict=True)
+        outputs = [torch.stack(column) for column in zip(*results, strict=True)]
+        return outputs, torch.tensor(valid, device=outputs[0].device)
+
+    def value_and_grad(
+        self, points: Tensor, shared: Sequence[Tensor], elements: int
+    ) -> tuple[Tensor, Tensor]:
+        """The first result at each row and its gradient; NaN where validation fails."""
+        if (function := self.prepare([points[0]], shared)) is not None:
+            from pyro_devguide.capture.gradient import Gradient
+
+            if function not in self._gradients:
+                self._gradients[function] = Gradient(function, elements)
+            (values, gradients), valid = self._gradients[function].at(points, shared)
+        else:
+            points = points.detach().requires_grad_()
+            (values, *_), valid = self(len(points), [points], shared)
+            gradients = torch.zeros_like(points)
+            if values.requires_grad:
+                (gradients,) = torch.autograd.grad(values.sum(), points, materialize_grads=True)
+        return voided(values.detach(), valid), voided(gradients, valid)
+
+    def prepare(
+        self, own: Sequence[Tensor], shared: Sequence[Tensor] = ()
+    ) -> CapturedFunction | None:
+        """Capture for arguments like these, unless that is done already or cannot be."""
+        key = tuple((tensor.shape, tensor.dtype) for tensor in (*own, *shared))
+        if self.recordable and key not in self._captured:
+            if (function := self._capture(*own, *shared)) is None:
+                self.recordable = False
+            else:
+                self._captured[key] = function
+        return self._captured[key] if self.recordable else None
+
+    def fault(self, *tensors: Tensor) -> Exception | None:
+        """What validation raises in an ordinary run."""
+        try:
+            with borrowed_generators():
+                self._quietly(*tensors)
+        except INVALID as error:
+            return error
+        return None
+
+    def _capture(self, *examples: Tensor) -> CapturedFunction | None:
+        try:
+            # Imported here, so that a torch whose private interfaces have moved costs only speed.
+            from pyro_devguide.capture.function import CapturedFunction
+        except Exception as error:
+            excuse(error)
+            return None
+        try:
+            with torch.set_grad_enabled(not self.independent):
+                function = CapturedFunction.record(self._quietly, *examples)
+        except Uncapturable:
+            return None
+        return None if function.graph.written else function
+
+    def _quietly(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Callers look for numbers that are not finite themselves."""
+        with poutine.block(), pyro.settings.context(validate_infer=False, validate_poutine=False):
+            return self.fn(*tensors)
+
+    def _eagerly(self, *tensors: Tensor) -> tuple[Sequence[Tensor], bool]:
+        rewind = generator_states()
+        try:
+            return self._quietly(*tensors), True
+        except INVALID:
+            rewind()
+        with pyro.validation_enabled(False):
+            return self._quietly(*tensors), False
+
+
+def voided(values: Tensor, valid: Tensor) -> Tensor:
+    """``values`` with NaN in the rows that are not valid, and in their gradients."""
+    factors = torch.where(valid.to(values.device), 1.0, torch.nan).to(values.dtype)
+    return values * factors.view(-1, *[1] * (values.dim() - 1))
+
+
+def elements_saved(call: Callable[[], object]) -> int:
+    """How many numbers ``call`` keeps for its backward pass: a measure of its time and memory."""
+    total = 0
+
+    def count(tensor: Tensor) -> Tensor:
+        nonlocal total
+        total += tensor.numel() if tensor.layout == torch.strided else tensor.shape[0]
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept):
+        call()
+    return max(total, 1)
+
+
+def chunks(count: int, elements: int) -> list[int]:
+    """Split ``count`` draws of ``elements`` numbers each into batches of bounded memory."""
+    size = max(1, CHUNK_ELEMENTS // elements)
+    return [min(size, count - start) for start in range(0, count, size)]

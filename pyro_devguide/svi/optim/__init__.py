@@ -1,0 +1,1 @@
+"""Pyro's optimisers as formulas that run inside a captured step."""

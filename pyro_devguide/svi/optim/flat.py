@@ -1,0 +1,165 @@
+"""Lends a Pyro optimiser's state to a graph, and recalls it when anyone else looks.
+
+Pyro keeps one torch optimiser for each parameter, with counts and rates as Python numbers.
+Updating thousands of those would cost more than the step itself.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from pyro_devguide.capture.batch.inputs import Bundle
+from pyro_devguide.capture.guards.watch import MemoryGuard, Slot
+from pyro_devguide.svi.optim.groups import ParameterGroup, Settings
+from pyro_devguide.svi.optim.rules import RULES
+
+
+class _Loan:
+    """Says which graph, if any, has the current state of one ``PyroOptim``."""
+
+    borrower: FlatOptim | None = None
+
+    def recall(self) -> None:
+        borrower, self.borrower = self.borrower, None
+        if borrower is not None:
+            borrower.hand_back()
+
+
+class _Lent(dict):
+    """Stands in for ``PyroOptim.optim_objs`` or a param group. Any use of it ends the loan."""
+
+    def __init__(self, items: Mapping, loan: _Loan) -> None:
+        super().__init__(items)
+        self.loan = loan
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return dict, (), None, None, iter(self.items())
+
+
+def _recalling(name: str) -> Callable:
+    plain = getattr(dict, name)
+
+    def method(self: _Lent, *args: Any, **kwargs: Any) -> Any:
+        self.loan.recall()
+        return plain(self, *args, **kwargs)
+
+    return method
+
+
+for _name in (
+    *("__getitem__", "__setitem__", "__delitem__", "__iter__", "__ior__", "__repr__"),
+    *("get", "items", "values", "clear", "copy", "pop", "popitem", "setdefault", "update"),
+):
+    setattr(_Lent, _name, _recalling(_name))
+
+
+def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | None:
+    """``optim`` as a formula for a graph; None if it has to run as it is."""
+    if type(optim) is not PyroOptim or optim.pt_optim_constructor not in RULES or not parameters:
+        return None
+    for parameter in parameters:
+        optimizer = _optimizer_of(parameter, optim)
+        numbers = (optimizer.param_groups[0]["lr"], *optimizer.param_groups[0].get("betas", ()))
+        if parameter.is_complex() or any(isinstance(number, Tensor) for number in numbers):
+            return None
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return None
+    if not isinstance(optim.optim_objs, _Lent):
+        optim.optim_objs = _Lent(optim.optim_objs, _Loan())
+    return FlatOptim(optim, parameters)
+
+
+def _optimizer_of(parameter: Tensor, optim: PyroOptim) -> Any:
+    """Set up a new parameter as ``optim`` would in its first step."""
+    if parameter not in optim.optim_objs:
+        optimizer = optim.optim_objs[parameter] = optim._get_optim(parameter)
+        optim.grad_clip[parameter] = optim._get_grad_clip(parameter)  # type: ignore[arg-type]
+        name = pyro.get_param_store().param_name(parameter)
+        if (saved := optim._state_waiting_to_be_consumed.pop(name, None)) is not None:
+            optimizer.load_state_dict(saved)
+    return optim.optim_objs[parameter]
+
+
+def _watch(groups: list[dict], loan: _Loan) -> bool:
+    """Make the group report its use. That cannot be done if someone holds the plain dict."""
+    unshared: list[dict] = [{}]
+    if type(groups[0]) is dict and sys.getrefcount(groups[0]) == sys.getrefcount(unshared[0]):
+        groups[0] = _Lent(groups[0], loan)
+    return isinstance(groups[0], _Lent) and groups[0].loan is loan
+
+
+class FlatOptim:
+    """The `Update` that a captured step applies."""
+
+    def __init__(self, optim: PyroOptim, parameters: Sequence[Tensor]) -> None:
+        self.optim, self.parameters = optim, parameters
+        self._lent: _Lent = optim.optim_objs  # type: ignore[assignment]
+        self._loan = self._lent.loan
+        self._optimizers = {p: self._lent[p] for p in parameters}
+        self._limits = {p: optim._get_grad_clip_args(p) or {} for p in parameters}  # type: ignore[arg-type]
+        alike: dict[Settings, list[Tensor]] = defaultdict(list)
+        for p in parameters:
+            alike[self._settings(p)].append(p)
+        rule = RULES[optim.pt_optim_constructor]
+        self._groups = [
+            ParameterGroup(rule, settings, members) for settings, members in alike.items()
+        ]
+        self.bundles: list[Bundle] = [b for group in self._groups for b in group.bundles]
+        self.state = [tensor for group in self._groups for tensor in group.state]
+        self._trainable = [p.requires_grad for p in parameters]
+        self._all_watched = False
+        self._borrow()
+        self._memory = MemoryGuard(parameters)
+
+    def ready(self) -> bool:
+        """Make sure that the graph has the state. False if it can no longer serve."""
+        if self.optim.optim_objs is not self._lent:
+            return False
+        return (self._loan.borrower is self and self._memory.unchanged()) or self._borrow()
+
+    @property
+    def watched(self) -> list[Slot]:
+        """While these and the parameters stay as they were after `ready`, it need not be called."""
+        places = (self.optim, "optim_objs"), (self._loan, "borrower")
+        return [Slot(getattr, holder, key, None, key, False) for holder, key in places]
+
+    def stepped(self) -> None:
+        if not self._all_watched:
+            self._loan.recall()
+
+    def hand_back(self) -> None:
+        for group in self._groups:
+            group.store(self._optimizers)
+
+    def changes(self, gradients: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        remaining = iter(gradients)
+        return [change for group in self._groups for change in group.changes(remaining)]
+
+    def _settings(self, parameter: Tensor) -> Settings:
+        return Settings.of(parameter, self._optimizers[parameter], self._limits[parameter])
+
+    def _borrow(self) -> bool:
+        if any(self._lent.get(p) is not known for p, known in self._optimizers.items()):
+            return False
+        if [p.requires_grad for p in self.parameters] != self._trainable:
+            return False
+        for group in self._groups:
+            now, *others = set(map(self._settings, group.parameters))
+            if others or now.fixed != group.settings.fixed:
+                return False
+            if not group.load(now, self._optimizers):
+                return False
+        for p in self.parameters:
+            if p.grad is None:  # As after one of Pyro's steps; momentum then outlives freezing.
+                p.grad = torch.zeros_like(p)
+        watched = [_watch(each.param_groups, self._loan) for each in self._optimizers.values()]
+        self._all_watched, self._loan.borrower = all(watched), self
+        return True

@@ -1,0 +1,129 @@
+"""Parameters whose optimisers agree in every setting, so that one formula updates them all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_devguide.capture.batch.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
+from pyro_devguide.capture.record.memory import span
+from pyro_devguide.svi.optim.rules import Rule, clipped
+
+
+class Settings(NamedTuple):
+    """What one parameter's optimiser says. A graph can follow only ``rate`` and ``step``."""
+
+    fixed: tuple
+    rate: float
+    step: int
+
+    @classmethod
+    def of(cls, parameter: Tensor, optimizer: Any, limits: dict) -> Settings:
+        (group,), state = optimizer.param_groups, optimizer.state.get(parameter, {})
+        options = tuple(
+            (key, tuple(value) if isinstance(value, list) else value)
+            for key, value in group.items()
+            if key not in ("params", "lr")
+        )
+        step = int(state.get("step", state.get("momentum_buffer") is not None))
+        place = parameter.dtype, parameter.device
+        return cls((options, tuple(limits.items()), place), group["lr"], step)
+
+
+class ParameterGroup:
+    """Many small parameters become views of one flat tensor, and their optimiser state too."""
+
+    def __init__(self, rule: Rule, settings: Settings, parameters: Sequence[Tensor]) -> None:
+        self.rule, self.settings, self.parameters = rule, settings, parameters
+        options, limits, (dtype, device) = settings.fixed
+        self.options, self._limits = dict(options), dict(limits)
+        self._decay: float = self.options.get("lrd", 1.0)
+
+        small = [p for p in parameters if p.numel() <= SMALL_TENSOR and p.is_contiguous()]
+        small = small if len(small) > MANY_TENSORS else []
+        self._pooled = set(small)
+        self.bundles = [Bundle([p], span(p.detach())) for p in parameters if p not in self._pooled]
+        if small:
+            self.bundles.append(Bundle(small, small[0].new_empty(sum(p.numel() for p in small))))
+        self._buffers = [
+            {name: torch.zeros_like(bundle.memory) for name in rule.buffers(self.options)}
+            for bundle in self.bundles
+        ]
+        self._views = {
+            p: (_part(memory, p, start), {k: _part(b, p, start) for k, b in buffers.items()})
+            for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True)
+            for p, start in _laid_out(members)
+        }
+        owners = [i for i, p in enumerate(small) for _ in range(p.numel() * bool(limits))]
+        self._owners = torch.tensor(owners, device=device)
+        wide = torch.promote_types(dtype, torch.float32)
+        self._rate = torch.zeros((), dtype=wide, device=device)
+        self._step, self._first = (torch.zeros((), dtype=torch.int64, device=device) for _ in "ab")
+
+    @property
+    def state(self) -> list[Tensor]:
+        buffers = (buffer for each in self._buffers for buffer in each.values())
+        return [self._rate, self._step, self._first, *buffers]
+
+    def load(self, settings: Settings, optimizers: dict) -> bool:
+        """Take over from the optimisers. False if a parameter no longer fits its place."""
+        self.settings = settings
+        self._rate.fill_(settings.rate)
+        self._step.fill_(settings.step)
+        self._first.fill_(settings.step)
+        for p, (view, buffers) in self._views.items():
+            if (p.shape, p.stride()) != (view.shape, view.stride()):
+                return False
+            if p.data_ptr() != view.data_ptr():
+                if p not in self._pooled:
+                    return False
+                p.data = view.copy_(p.detach())
+            state = optimizers[p].state[p] if settings.step else {}
+            for name, buffer in buffers.items():
+                if name not in state:
+                    buffer.zero_()
+                elif state[name] is not buffer:
+                    state[name] = buffer.copy_(state[name])
+        return True
+
+    def store(self, optimizers: dict) -> None:
+        """Hand the count of steps, and the rate if it decays, back to the optimisers."""
+        step = int(self._step)
+        if step == self.settings.step:
+            return
+        rate = self.settings.rate * self._decay ** (step - self.settings.step)
+        for p, (_, buffers) in self._views.items():
+            optimizer = optimizers[p]
+            optimizer.param_groups[0]["lr"] = rate
+            if buffers:
+                optimizer.state[p].update(buffers)
+            if self.rule.stored_step:
+                optimizer.state[p]["step"] = self.rule.stored_step(step, p, self.options)
+
+    def changes(self, gradients: Iterator[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        step, rate = self._step + 1, self._rate
+        yield self._step, step
+        if self._decay != 1:
+            rate = rate * ((step - self._first).to(rate) * math.log(self._decay)).exp()
+        for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True):
+            owners = self._owners if len(members) > 1 else None
+            gradient = clipped(next(gradients), owners, len(members), self._limits)
+            state = dict(buffers)
+            new = self.rule.update(memory, gradient, state, self.options, rate, step.to(rate))
+            yield memory, new.to(memory.dtype)
+            yield from ((buffer, state[name].to(buffer.dtype)) for name, buffer in buffers.items())
+
+
+def _laid_out(members: Sequence[Tensor]) -> Iterator[tuple[Tensor, int]]:
+    start = 0
+    for member in members:
+        yield member, start
+        start += member.numel()
+
+
+def _part(memory: Tensor, like: Tensor, start: int) -> Tensor:
+    return memory.as_strided(like.shape, like.stride(), memory.storage_offset() + start)

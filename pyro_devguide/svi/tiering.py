@@ -1,0 +1,47 @@
+"""When to move up from eager to replayed to compiled steps.
+
+Only counts decide, never the clock, so that a seed reproduces a run. The constants are rough
+costs in microseconds; only their ratios matter.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pyro_devguide.capture.backends.base import Compilation
+
+EAGER_NODES = 3000
+"""Eager steps that have made this many autograd nodes have cost about as much as a capture."""
+
+_EAGER_OPERATOR = 10  # Stock Pyro's step, for each operator of its forward pass.
+_REPLAYED_OPERATOR = 4
+_COMPILED_AT_ONCE = 3  # Graphs. A run that needs more is likely to drop them soon.
+
+
+class Tiering(NamedTuple):
+    eager_steps: int = 0  # At most, before each capture.
+    patient: bool = False  # Whether a slow compiler waits until replaying has cost as much.
+    never_behind: bool = False  # And until the time saved covers a cold compile.
+
+    def compiles_at_once(self, captures: int, compilation: Compilation) -> bool:
+        """Given the number of earlier captures."""
+        return captures < _COMPILED_AT_ONCE and (compilation.is_quick or not self.patient)
+
+    def compiles(self, runs: int, recorded: int, replayed: int, compilation: Compilation) -> bool:
+        """Given the operators of an eager step and of a replay."""
+        pays = runs * replayed * _REPLAYED_OPERATOR >= compilation.cost
+        covered = runs * recorded * _EAGER_OPERATOR >= compilation.cold_cost
+        return pays and (covered or not self.never_behind)
+
+
+AT_ONCE = Tiering()
+AUTO = Tiering(eager_steps=30, patient=True, never_behind=True)
+# Eager and captured steps draw different numbers, so a run that may be resumed has no eager ones.
+CAPTURED_THROUGHOUT = Tiering(patient=True)
+
+
+def next_audit(runs: int, recorded: int, compiled: bool) -> int:
+    """The run at which to check a graph against the model again: soon at first, then seldom."""
+    soonest, latest = 1 + recorded // (16 if runs else 1000), 2000 + 10 * recorded
+    # An audit takes as long as a few thousand compiled steps.
+    return runs + min(max(8 * runs, soonest), latest * (20 if compiled else 1))
