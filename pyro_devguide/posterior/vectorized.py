@@ -124,9 +124,12 @@ class Vectorized:
 
 
 def voided(values: Tensor, valid: Tensor) -> Tensor:
-    """``values`` with NaN in the rows that are not valid, and in their gradients."""
-    factors = torch.where(valid.to(values.device), 1.0, torch.nan).to(values.dtype)
-    return values * factors.view(-1, *[1] * (values.dim() - 1))
+    """``values`` with NaN in the rows that are not valid.
+
+    It is added, so that a compiled backward pass need not wait for the verdict.
+    """
+    blanks = torch.where(valid.to(values.device), 0.0, torch.nan).to(values.dtype)
+    return values + blanks.view(-1, *[1] * (values.dim() - 1))
 
 
 def elements_saved(call: Callable[[], object]) -> int:

@@ -51,7 +51,7 @@ class Arguments:
         return all(map(is_, args, self.args)) and self._same_layouts(*self.tensors)
 
     def expect_repeats(self) -> None:
-        """Arguments while the arguments are as they were split."""
+        """Call while the arguments are as they were split."""
         if not self._containers:
             self._same_layouts = layout_check(self.tensors)
 

@@ -100,7 +100,7 @@ def record(
                 if plate.explicit and plate.subsample_size != plate.size:
                     raise ValueError(
                         f"Sequential plate {plate.name!r} is given only some of its rows, so the "
-                        "guide cannot see all of its sites. PlacedCall guide.initialize() first with "
+                        "guide cannot see all of its sites. Call guide.initialize() first with "
                         "arguments for all rows, or use subsample_size=."
                     )
             skipping |= found

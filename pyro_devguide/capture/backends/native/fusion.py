@@ -126,7 +126,9 @@ class _Fusion:
         if candidates and not (len(candidates) == 1 and candidates[0].admits(spans)):
             candidates, level = [], level + 1
         peers = self._open[size, level if size < _LARGE else None]
-        for kernel in candidates or ([] if alone else peers[:-5:-1]):
+        if not (candidates or alone):  # A stranger is not worth dividing a loop for.
+            candidates = [k for k in peers[:-5:-1] if spans <= k.spans or spans >= k.spans]
+        for kernel in candidates:
             if kernel.level >= level and kernel.admits(spans):
                 kernel.spans |= spans
                 return kernel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -69,6 +69,7 @@ class Writer:
         self.steps: list[Statement | Node] = []
         self.checks: list[Value] = []  # Targets of statements that can end a run.
         self.bounds: dict[Value, tuple[int, int]] = {}  # Of integers that were clamped.
+        self._orders: dict[Shape, Shape] = {}
         self._numbers: dict[tuple, Window] = {}
 
     def number(self, number: Any, dtype: torch.dtype) -> Window:
@@ -93,7 +94,7 @@ class Writer:
         shape, reads, tables = self._broadcast(dtype, operands, addressed)
         windows = [*reads.values(), *tables.values()]
         compact = tuple(n if any(w.strides[d] for w in windows) else 1 for d, n in enumerate(shape))
-        order = _memory_order(windows)
+        order = self._order(shape, windows)
         target = fresh(compact, result or dtype, order)
         self._add(Statement(formula, dtype, target, reads, tables), compact, order)
         return target if compact == shape else target.expand(shape)
@@ -113,7 +114,7 @@ class Writer:
         if terms == 1:
             return self.map(formula, dtype, **reads)
         widened = combine == "+" and dtype is torch.float32 and terms > _LONGEST_FLOAT_SUM
-        order = _memory_order(reads.values())
+        order = self._order(shape, reads.values())
         kept = tuple(1 if d in dims else n for d, n in enumerate(shape))
         target = fresh(kept, torch.float64 if widened else dtype, order)
         self._add(Statement(formula, dtype, target, reads, combine=combine), shape, order)
@@ -127,7 +128,8 @@ class Writer:
         dtype = target.value.dtype
         reads = self._broadcast(dtype, {"x": source})[1]
         reads = {"x": reads["x"].expand(target.shape)}
-        self._add(Statement("{x}", dtype, target, reads), target.shape, _memory_order([target]))
+        order = self._order(target.shape, [target])
+        self._add(Statement("{x}", dtype, target, reads), target.shape, order)
         return target
 
     def effect(
@@ -168,6 +170,20 @@ class Writer:
         shape = tuple(map(max, zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)))
         reads, tables = ({k: w.expand(shape) for k, w in d.items()} for d in (reads, tables))
         return shape, reads, tables
+
+    def _order(self, shape: Shape, windows: Iterable[Window]) -> Shape:
+        """How the first operand that repeats nothing lies in memory, outermost dimension first.
+
+        If all repeat something, the last order for this shape is the likeliest to fuse.
+        """
+        dims = range(len(shape))
+        for strides in (window.strides for window in windows) if len(shape) > 1 else ():
+            if all(stride or size == 1 for size, stride in zip(shape, strides, strict=True)):
+                self._orders[shape] = tuple(
+                    sorted(dims, key=[-abs(s) for s in strides].__getitem__)
+                )
+                break
+        return self._orders.get(shape, tuple(dims))
 
     def _add(self, statement: Statement, shape: Shape, order: Shape) -> None:
         """Give all windows ``shape``, with the dimensions in ``order`` and none of size one."""
@@ -228,14 +244,3 @@ def seen_through(window: Window, contents: Window) -> Window | None:
         if last >= size:
             return None
     return Window(contents.value, window.shape, tuple(strides), offset, False)
-
-
-def _memory_order(windows: Iterable[Window]) -> Shape:
-    """The order in which the first operand that repeats nothing lies in memory."""
-    rank = 0
-    for window in windows:
-        shape: Sequence[int] = window.shape
-        rank = len(shape)
-        if rank > 1 and all(s or n == 1 for n, s in zip(shape, window.strides, strict=True)):
-            return tuple(sorted(range(rank), key=lambda d: -abs(window.strides[d])))
-    return tuple(range(rank))
