@@ -42,6 +42,7 @@ from pyro_devguide.guides import (
 )
 from pyro_devguide.ops import cdist
 from pyro_devguide.placement import placed
+from pyro_devguide.posterior.density import LogDensity
 from pyro_devguide.svi import (
     SVI,
     CaptureWarning,
@@ -81,6 +82,7 @@ __all__ = [
     "JitTraceGraph_ELBO",
     "JitTraceMeanField_ELBO",
     "JitTrace_ELBO",
+    "LogDensity",
     "Predictive",
     "SurrogateELBO",
     "TraceEnum_ELBO",

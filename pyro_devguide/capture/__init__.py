@@ -8,5 +8,3 @@ that faster. `function` joins the three; `guards` say when its result has gone s
 """
 
 from pyro_devguide.capture.ir.tape import Uncapturable
-
-__all__ = ["Uncapturable"]

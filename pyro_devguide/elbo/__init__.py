@@ -12,13 +12,3 @@ from pyro_devguide.elbo.presets import (
     TraceMeanField_ELBO,
 )
 from pyro_devguide.elbo.surrogate import SurrogateELBO, surrogate_loss
-
-__all__ = [
-    "SurrogateELBO",
-    "TraceEnum_ELBO",
-    "TraceGraph_ELBO",
-    "TraceMeanField_ELBO",
-    "Trace_ELBO",
-    "add_cost",
-    "surrogate_loss",
-]

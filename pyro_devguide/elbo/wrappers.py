@@ -12,6 +12,8 @@ from pyro.distributions.util import scale_and_mask, sum_rightmost
 from torch import Tensor
 from torch.distributions import Independent
 
+from pyro_devguide import _pyro
+
 # Exact types: a subclass may define its density differently.
 _WRAPPERS = {Independent, pyro.distributions.Independent, MaskedDistribution, ExpandedDistribution}
 
@@ -38,7 +40,7 @@ def rewrapped(fn: Any, term: Tensor) -> Tensor:
         if isinstance(wrapper, Independent):
             term = sum_rightmost(term, wrapper.reinterpreted_batch_ndims)
         elif isinstance(wrapper, MaskedDistribution):
-            term = scale_and_mask(term, mask=wrapper._mask)
+            term = scale_and_mask(term, mask=_pyro.mask_of(wrapper))
         else:
             term = term.expand(torch.broadcast_shapes(term.shape, wrapper.batch_shape))
     return term

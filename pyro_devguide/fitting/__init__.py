@@ -8,5 +8,3 @@ a ``trainer`` begins; ``run`` takes steps until ``schedule`` is content with wha
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.api import fit, load_fit
 from pyro_devguide.fitting.result import FitResult
-
-__all__ = ["FitResult", "FitWarning", "fit", "load_fit"]

@@ -40,34 +40,3 @@ from pyro_devguide.model import initial, layout, supports
 # Guides that release 0.1 pickled look for these modules here.
 for _module in (initial, layout, names, store, supports, unplaced):
     sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module
-
-__all__ = [
-    "AutoCallable",
-    "AutoContinuous",
-    "AutoDelta",
-    "AutoDiagonalNormal",
-    "AutoDiscreteParallel",
-    "AutoGaussian",
-    "AutoGuide",
-    "AutoGuideList",
-    "AutoHierarchicalNormalMessenger",
-    "AutoIAFNormal",
-    "AutoLaplaceApproximation",
-    "AutoLowRankMultivariateNormal",
-    "AutoMessenger",
-    "AutoMultivariateNormal",
-    "AutoNormal",
-    "AutoNormalMessenger",
-    "AutoNormalizingFlow",
-    "AutoRegressiveMessenger",
-    "AutoStructured",
-    "Predictive",
-    "init_to_feasible",
-    "init_to_generated",
-    "init_to_mean",
-    "init_to_median",
-    "init_to_sample",
-    "init_to_uniform",
-    "init_to_value",
-    "mean_field_entropy",
-]

@@ -12,6 +12,7 @@ from pyro import poutine
 from pyro.infer import autoguide
 from pyro.infer.autoguide.initialization import InitMessenger
 
+from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery import prototype, summaries, unplaced
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
@@ -21,12 +22,12 @@ from pyro_devguide.guides.machinery.plates import by_name, check_sizes, recreate
 from pyro_devguide.guides.machinery.summaries import Levels, Values
 from pyro_devguide.model import dry_run
 from pyro_devguide.model.initial import Initializer
-from pyro_devguide.model.layout import Plate
 from pyro_devguide.model.rows import Rows, draws_own_rows, read_rows, with_all_rows
 from pyro_devguide.model.supports import bijection
+from pyro_devguide.model.survey import Plate
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import FAULTS, Request
-from pyro_devguide.placement.evidence import peel, rewrap, signature
+from pyro_devguide.placement.evidence import rewrap, signature
 from pyro_devguide.placement.place import Place, map_tensors
 from pyro_devguide.placement.wrappers import choose
 from pyro_devguide.rng import seed_rng
@@ -95,17 +96,17 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         hide_fn = self._prototype_hide_fn
-        ambient, recording = prototype.record(self.model, hide_fn, args, kwargs, self._choice())
-        call = dry_run.PlacedCall(self._bare_model(), ambient, args, kwargs)
-        keys = self._keys(recording.names)
-        layout = prototype.lay_out(
-            recording, call, self._transform_for, keys, self._omits_enumerated
+        ambient, traced = prototype.trace_prototype(
+            self.model, hide_fn, args, kwargs, self._choice()
         )
+        call = dry_run.PlacedCall(self._bare_model(), ambient, args, kwargs)
+        keys = self._keys(traced.names)
+        layout = prototype.lay_out(traced, call, self._transform_for, keys, self._omits_enumerated)
         explicit = [name for name, plate in layout.plates.items() if plate.explicit]
         if explicit and self.master is None and self.create_plates is None:
             own_rows = draws_own_rows(call, layout, explicit)
             layout = dataclasses.replace(layout, draws_own_rows=own_rows)
-        self._ambient, self._layout, self.prototype_trace = ambient, layout, recording.trace
+        self._ambient, self._layout, self.prototype_trace = ambient, layout, traced.trace
         if self.master is not None:
             self.master()._check_prototype(self.prototype_trace)
         self._prototype_frames = {

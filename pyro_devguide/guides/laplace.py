@@ -14,7 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro_devguide.guides.continuous import AutoContinuous
 from pyro_devguide.guides.machinery import store
 from pyro_devguide.guides.normals import AutoMultivariateNormal
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.rows import with_all_rows
 from pyro_devguide.placement.place import Place
 from pyro_devguide.placement.wrappers import placed_pair

@@ -13,6 +13,7 @@ from pyro.infer import autoguide
 from pyro.nn import PyroParam
 from torch.distributions import constraints, transform_to
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
 from pyro_devguide.guides.machinery.names import Keys, Parameters, assign
@@ -111,7 +112,7 @@ class AutoDelta(autoguide.AutoDelta, TransformingGuide):
 
     def _keys(self, names: Collection[str]) -> Keys:
         return Keys(
-            reserved={*dir(self), "plates"} - self._pyro_params.keys() - self._modules.keys()
+            reserved={*dir(self), "plates"} - {*_pyro.declared_params(self), *self._modules}
         )
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.wrappers import placed, placed_pair
 from pyro_devguide.rng import private_rng

@@ -13,6 +13,7 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.autoguide.utils import helpful_support_errors
 from pyro.poutine.util import site_is_subsample
 
+from pyro_devguide import _pyro
 from pyro_devguide.model.supports import round_into
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
@@ -46,13 +47,13 @@ def initial_value(init_fn: Callable[[Any], Any], msg: Any) -> tuple[torch.Tensor
             f"init_loc_fn must return a tensor, but gave {given!r} for site {msg['name']!r}"
         )
     value = given.detach() if isinstance(given, torch.Tensor) else torch.tensor(given)
-    is_custom = getattr(given, "_pyro_custom_init", True)
+    is_custom = _pyro.is_custom_init(given)
     if not is_custom and not is_half(place.dtype):
         place = Place.of(value)
     elif not value.is_floating_point() and not prior.support.is_discrete:
         value = value.to(place.working.dtype)
     value = place.working.move(value).clone()
-    value._pyro_custom_init = is_custom  # type: ignore[attr-defined]
+    _pyro.mark_init(value, is_custom)
     return value, place
 
 
@@ -92,7 +93,7 @@ class Initializer(InitMessenger):
         if is_half(place.dtype):
             msg["initial_value"] = value
             value = round_into(value, widened(prior.support), place)
-        value._pyro_custom_init = whole._pyro_custom_init  # type: ignore[attr-defined]
+        _pyro.mark_init(value, _pyro.is_custom_init(whole))
         msg["value"] = value
 
 

@@ -16,6 +16,7 @@ from pyro.distributions.util import sum_rightmost
 from torch.distributions import Transform, constraints
 
 from pyro_devguide.model.supports import core, round_into
+from pyro_devguide.model.survey import Plate
 from pyro_devguide.placement.place import Place, map_tensors
 
 DATA = "<data>"
@@ -29,26 +30,6 @@ class Placement(NamedTuple):
     dtype: torch.dtype
     device_source: str
     dtype_source: str
-
-
-@dataclass(frozen=True, eq=False)
-class Plate:
-    """A plate around latent sites, as the first call showed it."""
-
-    name: str
-    size: int | None
-    dim: int | None
-    """``None`` for a sequential plate, which is listed only if it subsamples."""
-    subsample_size: int | None
-    explicit: bool
-    """Whether the model supplies the indices, with ``subsample=``."""
-    device: torch.device | None
-    selects_data: bool = False
-    """Whether the model takes its data with ``pyro.subsample`` rather than with the indices."""
-
-    @property
-    def subsamples(self) -> bool:
-        return self.explicit or self.subsample_size is not None
 
 
 @dataclass(frozen=True, eq=False)

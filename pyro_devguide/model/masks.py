@@ -9,6 +9,8 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Independent
 
+from pyro_devguide._pyro import mask_of
+
 
 class Mask(NamedTuple):
     """``kept`` runs over the batch of ``base``, whose last ``event_dim`` dimensions are summed."""
@@ -26,7 +28,7 @@ class Mask(NamedTuple):
             if isinstance(fn, Independent):
                 event_dim += (count := fn.reinterpreted_batch_ndims)
                 kept = None if kept is None else kept.reshape(kept.shape + (1,) * count)
-            elif isinstance(fn, MaskedDistribution) and isinstance(fn._mask, Tensor):
-                kept = fn._mask if kept is None else kept & fn._mask
+            elif isinstance(fn, MaskedDistribution) and isinstance(mask := mask_of(fn), Tensor):
+                kept = mask if kept is None else kept & mask
             fn = fn.base_dist
         return None if kept is None else cls(kept, fn, event_dim)

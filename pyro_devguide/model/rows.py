@@ -10,7 +10,7 @@ import torch
 from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide.model.dry_run import Done, PlacedCall, StandIn
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.layout import Layout
 from pyro_devguide.placement.choice import FAULTS
 from pyro_devguide.placement.place import map_tensors

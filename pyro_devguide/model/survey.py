@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Number
 from typing import Any, Literal
 
 import pyro
@@ -20,21 +25,46 @@ from pyro_devguide.calls import Program
 from pyro_devguide.model.masks import Mask
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.placement import placed
-from pyro_devguide.placement.place import tensors_in
+from pyro_devguide.placement.place import Place, tensors_in
 from pyro_devguide.rng import host_generators
 
-Kind = Literal["continuous", "enumerated", "discrete", "observed", "deterministic", "factor"]
+Kind = Literal[
+    "continuous", "enumerated", "discrete", "observed", "deterministic", "factor", "parameter"
+]
 LATENT: tuple[Kind, ...] = ("continuous", "enumerated", "discrete")
 
 
+@dataclass(frozen=True, eq=False)
+class Plate:
+    """A plate, as one run showed it."""
+
+    name: str
+    size: int | None
+    dim: int | None
+    """Set in a guide's layout; ``None`` there for a sequential plate."""
+    subsample_size: int | None
+    explicit: bool
+    """Whether the model supplies the indices, with ``subsample=``."""
+    device: torch.device | None
+    selects_data: bool = False
+    """Whether the model takes its data with ``pyro.subsample`` rather than with the indices."""
+
+    @property
+    def subsamples(self) -> bool:
+        return self.explicit or self.subsample_size is not None
+
+
 @dataclass(frozen=True)
-class Site:
+class TracedSite:
+    """A sample site or a parameter. ``plates`` are the vectorised ones around it."""
+
     kind: Kind
     shape: torch.Size
-    event_dim: int
-    plates: tuple[CondIndepStackFrame, ...]
-    scaled: bool
-    masked: bool
+    place: Place
+    event_dim: int = 0
+    plates: tuple[CondIndepStackFrame, ...] = ()
+    scaled: bool = False
+    masked: bool = False
 
     def axis(self, plate: CondIndepStackFrame) -> int | None:
         """The negative dimension of the value that runs over ``plate``, if it has one."""
@@ -45,11 +75,62 @@ class Site:
         return any(plate.name in plates for plate in self.plates)
 
 
+class Surveyor(Messenger):
+    """Notes the sites, plates and parameters that pass it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: dict[str, TracedSite] = {}
+        self.parameters: dict[str, TracedSite] = {}
+        self.plates: dict[str, Plate] = {}
+        self.names: set[str] = set()
+        self.given_indices: set[str] = set()
+        self.sequential: set[str] = set()  # Plates that loop over latent sites.
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name, fn = msg["name"], msg["fn"]
+        self.names.add(name)
+        if site_is_subsample(msg):
+            explicit, device = msg["value"] is not None, torch.device(fn.device)
+            count = len(msg["value"]) if explicit else fn.subsample_size
+            count = None if count is None else int(count)
+            self.plates[name] = Plate(name, int(fn.size), None, count, explicit, device)
+            if explicit and not msg["done"]:
+                self.given_indices.add(name)
+        elif not msg["is_observed"]:
+            self.sequential.update(f.name for f in msg["cond_indep_stack"] if not f.vectorized)
+
+    def _pyro_subsample(self, msg: Any) -> None:
+        if msg["infer"].get("initial"):  # That was a guide, selecting from a starting value.
+            return
+        for frame in msg["cond_indep_stack"]:
+            if (plate := self.plates.get(frame.name)) is not None:
+                self.plates[frame.name] = dataclasses.replace(plate, selects_data=True)
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if site_is_subsample(msg) or not isinstance(msg["value"], Tensor | Number):
+            return
+        value = torch.as_tensor(msg["value"])
+        self.sites[msg["name"]] = TracedSite(
+            kind_of(msg),
+            value.shape,
+            Place.of(value),
+            event_dim=len(getattr(msg["fn"], "event_shape", ())),
+            plates=tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized),
+            scaled=isinstance(msg["scale"], Tensor) or msg["scale"] != 1,
+            masked=Mask.of(msg) is not None,
+        )
+
+    def _pyro_post_param(self, msg: Any) -> None:
+        if isinstance(value := msg["value"], Tensor):
+            self.parameters[msg["name"]] = TracedSite("parameter", value.shape, Place.of(value))
+
+
 @dataclass(frozen=True)
 class Survey:
-    sites: dict[str, Site]
-    parameters: tuple[str, ...]
-    devices: tuple[torch.device, ...]
+    sites: dict[str, TracedSite]
+    parameters: dict[str, TracedSite]
+    plate_sizes: dict[str, int]
     given_indices: frozenset[str]
     """Plates whose ``subsample`` the model passes in itself."""
     uses_host_generators: bool
@@ -57,38 +138,46 @@ class Survey:
     """An ``init_loc_fn`` with which the model runs."""
 
     @classmethod
-    def of(cls, model: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Survey:
+    def of(
+        cls, model: Program, args: Sequence[Any], kwargs: Mapping[str, Any], validate: bool = False
+    ) -> Survey:
+        """Run the model at a central point, since a draw from a wide prior can overflow it."""
+
+        def starting_from(init: Program) -> Survey:
+            start = InitMessenger(
+                lambda site: init(site) if kind_of(site) == "continuous" else None
+            )
+            before = host_generators()
+            checks = nullcontext() if validate else pyro.validation_enabled(False)
+            with poutine.block(), checks, Surveyor() as seen:
+                placed(start(model))(*args, **kwargs)
+            sizes = {name: plate.size or 0 for name, plate in seen.plates.items()}
+            given, drew = frozenset(seen.given_indices), host_generators() != before
+            return cls(seen.sites, seen.parameters, sizes, given, drew, init)
+
         try:
-            return cls._with(init_to_origin, model, args, kwargs)
+            return starting_from(init_to_origin)
         except (ValueError, torch.linalg.LinAlgError):
-            return cls._with(init_to_median, model, args, kwargs)
-
-    @classmethod
-    def _with(cls, init: Program, model: Program, args: Any, kwargs: Any) -> Survey:
-        def init_continuous(site: Any) -> Any:
-            return init(site) if kind_of(site) == "continuous" else None
-
-        before = host_generators()
-        with poutine.block(), pyro.validation_enabled(False), _Surveyor() as seen:
-            placed(InitMessenger(init_continuous)(model))(*args, **kwargs)
-        return cls(
-            seen.sites,
-            tuple(seen.parameters),
-            tuple(seen.devices),
-            frozenset(seen.given_indices),
-            host_generators() != before,
-            init,
-        )
+            return starting_from(init_to_median)
 
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
 
+    def size(self, *kinds: Kind) -> int:
+        """How many numbers the sites of some kinds hold."""
+        return sum(math.prod(self.sites[name].shape) for name in self.names(*kinds))
+
     def plates(self, *kinds: Kind) -> dict[str, CondIndepStackFrame]:
+        """The vectorised plates around the sites of some kinds, or around any."""
         sites = (site for site in self.sites.values() if not kinds or site.kind in kinds)
         return {plate.name: plate for site in sites for plate in site.plates}
 
     def subsampled(self) -> dict[str, CondIndepStackFrame]:
         return {name: p for name, p in self.plates().items() if p.size < (p.full_size or 0)}
+
+    @cached_property
+    def devices(self) -> tuple[torch.device, ...]:
+        return tuple(dict.fromkeys(site.place.device for site in self.sites.values()))
 
     @property
     def plate_nesting(self) -> int:
@@ -112,31 +201,7 @@ def kind_of(site: Any) -> Kind:
         return "factor" if is_factor else "observed"
     if site["infer"].get("enumerate") == "parallel" and site["fn"].has_enumerate_support:
         return "enumerated"
-    return "discrete" if site["fn"].support.is_discrete else "continuous"
-
-
-class _Surveyor(Messenger):
-    def __init__(self) -> None:
-        super().__init__()
-        self.sites: dict[str, Site] = {}
-        self.parameters: dict[str, None] = {}
-        self.devices: dict[torch.device, None] = {}
-        self.given_indices: set[str] = set()
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg) and msg["value"] is not None and not msg["done"]:
-            self.given_indices.add(msg["name"])
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg):
-            return
-        value = torch.as_tensor(msg["value"])
-        plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
-        scaled = isinstance(msg["scale"], Tensor) or msg["scale"] != 1
-        event_dim = len(getattr(msg["fn"], "event_shape", ()))
-        masked = Mask.of(msg) is not None
-        self.sites[msg["name"]] = Site(kind_of(msg), value.shape, event_dim, plates, scaled, masked)
-        self.devices[value.device] = None
-
-    def _pyro_post_param(self, msg: Any) -> None:
-        self.parameters[msg["name"]] = None
+    with suppress(NotImplementedError, AttributeError):  # Whoever needs a support will say so.
+        if site["fn"].support.is_discrete:
+            return "discrete"
+    return "continuous"

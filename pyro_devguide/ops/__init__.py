@@ -1,5 +1,3 @@
 """Tensor operations that torch lacks."""
 
 from pyro_devguide.ops.distance import cdist
-
-__all__ = ["cdist"]

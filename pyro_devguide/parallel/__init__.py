@@ -13,5 +13,3 @@ from pyro_devguide.parallel.sharding import Sharding
 from pyro_devguide.parallel.share import rows_taken
 from pyro_devguide.parallel.team import ALONE, RankLostError, Team
 from pyro_devguide.parallel.trial import UnshardableError
-
-__all__ = ["ALONE", "RankLostError", "Sharding", "Team", "UnshardableError", "rows_taken"]

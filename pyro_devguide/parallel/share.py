@@ -12,7 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Key, Program, map_arguments
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.parallel.draws import OWN, SHARED, Draws
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement.place import map_tensors

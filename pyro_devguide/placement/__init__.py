@@ -6,5 +6,3 @@ A prior that holds tensors places its own site. One that holds only Python numbe
 
 from pyro_devguide.placement.wrappers import placed
 from pyro_devguide.placement.wrappers import placed_pair as placed_pair
-
-__all__ = ["placed"]

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.util import site_is_subsample
 from torch.overrides import TorchFunctionMode
 
-from pyro_devguide.placement.evidence import peel, search
+from pyro_devguide import _pyro
+from pyro_devguide._pyro import peel
+from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.place import Place, PlacementError, is_half, map_tensors, tensors_in
 
 REQUESTED = "requested"
@@ -121,7 +122,7 @@ def _relocated(prior: Any, place: Place) -> Iterator[set[int]]:
 
 def is_being_placed() -> bool:
     """Whether a call further up the stack has already chosen the place."""
-    return any(isinstance(handler, _Placer) for handler in _PYRO_STACK)
+    return any(isinstance(handler, _Placer) for handler in _pyro.HANDLERS)
 
 
 class _HalfKernels(TorchFunctionMode):

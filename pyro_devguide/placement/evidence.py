@@ -12,8 +12,9 @@ from itertools import islice
 from typing import Any
 
 import torch
-from pyro.poutine.messenger import Messenger, _bound_partial, _context_wrap
+from pyro.poutine.messenger import Messenger
 
+from pyro_devguide._pyro import BoundPartial
 from pyro_devguide.placement.place import DISTRIBUTIONS, Place
 
 # The search runs at every step of a hand-written guide, so its cost is bounded.
@@ -51,15 +52,6 @@ class Evidence:
     def add(self, tensor: torch.Tensor) -> None:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         (self.parameters if is_parameter else self.data).add(Place.of(tensor))
-
-
-def peel(fn: Any) -> tuple[list[Messenger], Any]:
-    """Split ``handler(handler(inner))`` into its handlers, outermost first, and ``inner``."""
-    handlers = []
-    while isinstance(fn, _bound_partial) and getattr(fn.func, "func", None) is _context_wrap:
-        handler, fn = fn.func.args  # type: ignore[attr-defined]
-        handlers.append(handler)
-    return handlers, fn
 
 
 def rewrap(handlers: Sequence[Messenger], inner: Any) -> Any:
@@ -109,7 +101,7 @@ def _contents(item: Any) -> Iterable[Any]:
         return islice(item.values(), _ITEMS_PER_CONTAINER)
     if isinstance(item, (list, tuple)):
         return item[:_ITEMS_PER_CONTAINER]
-    if isinstance(item, _bound_partial):
+    if isinstance(item, BoundPartial):
         return [item.func]
     if isinstance(item, functools.partial):
         return [item.func, item.args, item.keywords]

@@ -13,10 +13,11 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
+from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Program
 from pyro_devguide.placement.ambient import Ambient, is_being_placed
 from pyro_devguide.placement.choice import FAULTS, Request, gather, nominate, settle
-from pyro_devguide.placement.evidence import SelfPlaced, peel, search
+from pyro_devguide.placement.evidence import SelfPlaced, search
 from pyro_devguide.placement.place import Place
 from pyro_devguide.rng import private_rng
 

@@ -2,194 +2,256 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-import itertools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide.initialization import init_to_sample
+from pyro.infer.autoguide.initialization import init_to_median
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Call, Program
-from pyro_devguide.data.sources import Data, Part
-from pyro_devguide.errors import INVALID
-from pyro_devguide.guides import AutoContinuous
-from pyro_devguide.model.survey import init_to_origin
+from pyro_devguide.capture.guards.reachable import guards_for
+from pyro_devguide.capture.record import frames
+from pyro_devguide.data.sources import Data, Part, data_of
+from pyro_devguide.errors import INVALID, CaptureWarning
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.sweep import Collect, watched
-from pyro_devguide.posterior.vectorized import Vectorized, elements_saved, voided
-from pyro_devguide.rng import private_rng
+from pyro_devguide.posterior.padding import padded
+from pyro_devguide.posterior.unpacker import Unpacker
+from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, Vectorized, elements_saved, voided
+from pyro_devguide.rng import Streams, borrowed_generators
 
-_MOST_PARTS = 8
-_MANY_SITES = 2000
-
-
-class Unpacker(AutoContinuous):
-    """A guide with no parameters, which gives the sites their shares of a vector.
-
-    The vector is ``point`` if that is set, else a draw from ``posterior()``. Going through a guide
-    keeps constraints, plates and placement as they will be in the guide that is handed back.
-    """
-
-    point: Tensor | None = None
-    posterior: Callable[[], Any] | None = None
-
-    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.point is not None:
-            return self.point
-        if self.posterior is None:
-            return self._init_loc()
-        return pyro.sample("dg.fit.latent", self.posterior(), infer={"is_auxiliary": True})
+_MOST_CAPTURES = 8
 
 
-class Density:
-    """The log joint, with the Jacobians of the constraints and with enumerated sites summed out.
+class LogDensity:
+    """The log joint density of a model's latent sites and data, over one unconstrained vector.
+
+    It includes the Jacobians of the constraints, so its exponential integrates to the evidence.
+    Sites marked ``infer={"enumerate": "parallel"}`` are summed out, and subsampled plates count
+    all their rows. It is ``-inf``, with a gradient of zero, wherever the model has no density.
+
+    The model is captured once and need not broadcast. If it cannot be, it is run for each point,
+    after one `CaptureWarning`.
 
     Args:
-        request: the device and dtype that the user's guide asks for.
-        init: an ``init_loc_fn`` for the first guess.
+        model: A Pyro model, called as ``model(*args, **kwargs)``.
+        *args: Its arguments.
+        kwargs: Its keyword arguments.
+
+    Attributes:
+        size: The length of the vector. It holds the sites in the order that the model draws them.
+        dtype: The vector's dtype, which follows the data.
+        device: The vector's device, which follows the data.
+
+    Raises:
+        ValueError: If a discrete site is not enumerated, or no latent site is continuous.
+
+    Examples:
+        >>> def coin(heads):
+        ...     chance = pyro.sample("chance", dist.Beta(1.0, 1.0))
+        ...     pyro.sample("heads", dist.Binomial(10, chance), obs=heads)
+        >>> density = dg.LogDensity(coin, torch.tensor(3.0))
+        >>> density.value_and_grad(density.unconstrain({"chance": 0.5}))
+        (tensor(-3.5303), tensor([-2.]))
     """
 
-    def __init__(self, data: Data, request: Request, init: Program) -> None:
-        self.data, self.request, self.elbo = data, request, default_elbo(data.survey)
-        try:
-            self.unpacker = self._unpacker(init)
-        except INVALID:
-            self.unpacker = self._unpacker(data.survey.init)
-        self.programs: tuple[Program, Program] = data.model, self.unpacker
-        self.first_guess = _start_of(self.unpacker)
-        self.many = Vectorized(self._run, independent=False, recordable=data.recordable)
-        self._watched = 0
-        self.sample = list(itertools.islice(data.parts(), _MOST_PARTS))
-        self._coverage = sum(part.weight for part in self.sample)
-        self.complete = data.sweepable and data.part_count <= _MOST_PARTS
-        """Whether calling this object covers all the data, rather than a fixed sample of it."""
+    def __init__(
+        self, model: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self._source = model, (args, dict(kwargs or {}))
+        self._captures, self._warned = 0, False
+        self._trace()
 
-    def __call__(self, points: Tensor) -> Tensor:
-        """The density at each row."""
-        with self._same_noise_on_all_ranks():
-            terms = [weight * self.on_part(points, part)[0] for weight, part in self.sample]
-        return torch.stack(terms).sum(0) / self._coverage
+    def __call__(self, z: Tensor) -> Tensor:
+        """Evaluate the density, by torch code that autograd can differentiate to any order.
 
-    def value_and_grad(self, points: Tensor, elements: int) -> tuple[Tensor, Tensor]:
-        """The density at each row and its gradient. One row takes about ``elements`` numbers."""
-        try:
-            with self._same_noise_on_all_ranks():
-                terms = [
-                    [weight * each for each in self.many.value_and_grad(points, part, elements)]
-                    for weight, part in self.sample
-                ]
-        except INVALID:
-            if len(points) == 1:
-                return points.new_full((1,), torch.nan), torch.full_like(points, torch.nan)
-            rows = [self.value_and_grad(row, elements) for row in points.split(1)]
-            values, gradients = (
-                torch.cat([t.to(points) for t in each]) for each in zip(*rows, strict=True)
-            )
-        else:
-            values, gradients = (
-                torch.stack(each).sum(0) / self._coverage for each in zip(*terms, strict=True)
-            )
-        return values, gradients
+        Args:
+            z: A point of shape ``(size,)``, or several of shape ``(n, size)``.
 
-    def share(self) -> Density:
-        """The same on this rank's rows. Calling it gives a term, which the ranks must add up."""
-        data, sharding = self.data, self.data.sharding
-        if sharding is None:
-            return self
-        share = copy.copy(self)
-        share.programs, share.sample = sharding.wrap(*self.programs), []
-        share.many = Vectorized(share._run, independent=False, recordable=data.recordable)
-        for weight, part in self.sample:
-            with data.bind(part) as call:
-                plan = sharding.plan(*self.programs, call)
-            share.sample.append(Part(weight * plan.share.weight, part))
-        return share
-
-    def on_part(self, points: Tensor, part: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Each row's density and watched values; NaN where the model has no density."""
-        try:
-            (log_p, values), valid = self.many(len(points), [points], part)
-            return voided(log_p, valid), values
-        except INVALID:
-            if len(points) == 1:
-                return points.new_full((1,), torch.nan), points.new_full(
-                    (1, self._watched), torch.nan
-                )
-        rows = [self.on_part(row, part) for row in points.split(1)]
-        return tuple(
-            torch.cat([each.to(points) for each in column]) for column in zip(*rows, strict=True)
-        )
-
-    def at(self, point: Tensor, call: Call) -> Tensor:
-        """One ordinary run of the model."""
-        self.unpacker.point = point
-        try:
-            return -self.elbo.differentiable_loss(*self.programs, *call[0], **call[1])
-        finally:
-            self.unpacker.point = None
-
-    def prepare(self, point: Tensor) -> bool:
-        """Record the model, and say whether that worked."""
-        return self.many.prepare([point], self.sample[0].tensors) is not None
-
-    def check(self, points: Tensor) -> int:
-        """Run the model with validation, at the first of ``points`` where it has a density.
-
-        Returns the number of elements that a run keeps for its gradient.
+        Returns:
+            The log density at each point, of shape ``()`` or ``(n,)``.
         """
-        errors = []
-        for point in points:
+        points = self._rows(z)
+        (values,) = self._summed(lambda part: self._on_part(points, part)[:1])
+        possible = values > -math.inf
+        if points.requires_grad:
+            points.register_hook(lambda g: g if g is None else g.where(possible[:, None], 0))
+        return values.where(possible, -math.inf).reshape(z.shape[:-1])
+
+    def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Evaluate the density and its gradient. On the CPU, repeated calls run as native code.
+
+        Args:
+            z: A point of shape ``(size,)``, or several of shape ``(n, size)``.
+
+        Returns:
+            The log density at each point, and its gradient in the shape of ``z``.
+        """
+        points = self._rows(z).detach()
+        values, gradients = self._summed(
+            lambda part: self._in_chunks(
+                lambda rows: self._runs.value_and_grad(rows, part, self._elements),
+                points,
+                widths=[(), (self.size,)],
+            )
+        )
+        possible = values > -math.inf
+        values, gradients = values.where(possible, -math.inf), gradients.where(possible[:, None], 0)
+        return values.reshape(z.shape[:-1]), gradients.reshape(z.shape)
+
+    def constrain(self, z: Tensor) -> dict[str, Tensor]:
+        """Map points to the values of the continuous latent sites.
+
+        Args:
+            z: A point of shape ``(size,)``, or several of shape ``(n, size)``.
+
+        Returns:
+            Each site's value by name, with a first dimension of ``n`` if ``z`` has one.
+        """
+        values = self._unpacker.constrain(self._rows(z), self._data.call)
+        return values if z.dim() == 2 else {name: value[0] for name, value in values.items()}
+
+    def unconstrain(self, sites: Mapping[str, Tensor | float]) -> Tensor:
+        """Map the values of the continuous latent sites to points. It undoes `constrain`.
+
+        Args:
+            sites: A value for each site by name. All or none have a first dimension of ``n``.
+
+        Returns:
+            A point of shape ``(size,)``, or several of shape ``(n, size)``.
+
+        Raises:
+            ValueError: If a site is unknown or missing, or its value has the wrong shape or lies
+                outside its support.
+        """
+        self._follow_changes()
+        return self._unpacker.unconstrain(sites, self._data.call)
+
+    def _trace(self) -> None:
+        """Run the model, to lay out its sites and to find what Python state it depends on."""
+        model, call = self._source
+        with Streams(0)("density"), borrowed_generators():
+            data = data_of(model, call, Streams(0))
+            if discrete := data.survey.names("discrete"):
+                raise ValueError(
+                    f"Site {discrete[0]!r} is discrete, so it has no place in the vector. Add "
+                    "infer={'enumerate': 'parallel'} to its pyro.sample to sum it out."
+                )
+            if not data.survey.names("continuous"):
+                raise ValueError("The model has no continuous latent site, so it has no vector.")
+            data.model = padded(data)
+            self._lay_out(data, Request(), init_to_median)
+            roots = {"the model": model, "an argument": (*call[0], *call[1].values())}
+            parameters = partial(_identities, list(data.survey.parameters))
+            self._guards, effect = guards_for(roots, self._check_structure, parameters)
+        self._captures += 1
+        if effect or self._captures > _MOST_CAPTURES:
+            self._runs.give_up(effect or "what the model reads keeps changing")
+
+    def _lay_out(self, data: Data, request: Request, init: Program) -> None:
+        self._data, self._elbo = data, default_elbo(data.survey)
+        self._unpacker = Unpacker.of(data, request, init)
+        self._programs: tuple[Program, Program] = data.model, self._unpacker
+        self._runs = Vectorized(self._run, independent=False, recordable=data.recordable)
+        start = self._unpacker.start()
+        self.size, self.dtype, self.device = len(start), start.dtype, start.device
+        self._elements = self.size  # About how many numbers one run holds.
+
+    def _check_structure(self) -> None:
+        """Raise for shapes that do not fit their plates. The point itself may be impossible."""
+        point = self._unpacker.start().requires_grad_()
+        run = partial(self._run, point, *next(iter(self._parts())).tensors)
+        lax = {"validate_distributions_pyro": False, "validate_distributions_torch": False}
+        with (
+            poutine.block(),
+            pyro.settings.context(**lax),
+            warnings.catch_warnings(action="ignore"),
+            suppress(FloatingPointError, torch.linalg.LinAlgError),
+        ):
+            self._elements += elements_saved(run)
+
+    def _follow_changes(self) -> None:
+        if self._runs.recordable and self._guards.broken():
+            self._trace()
+        if not (self._runs.recordable or self._warned):
+            self._warned = True
+            message = f"The model is run for each point, because {self._runs.obstacle}."
+            warnings.warn(message, CaptureWarning, stacklevel=frames.user_level())
+
+    def _rows(self, z: Tensor) -> Tensor:
+        self._follow_changes()
+        if (
+            not isinstance(z, Tensor)
+            or z.dim() not in (1, 2)
+            or z.size(-1) != self.size
+            or not z.numel()
+        ):
+            found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+            raise ValueError(
+                f"z must be a tensor of shape ({self.size},) or (n, {self.size}), but got {found}. "
+                f"The vector holds {self._unpacker.contents()}."
+            )
+        return z.to(self.device, self.dtype).reshape(-1, self.size)
+
+    def _parts(self) -> Iterable[Part]:
+        return self._data.parts()
+
+    def _summed(self, evaluate: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> list[Tensor]:
+        totals: list[Any] = []
+        for weight, part in self._parts():
+            terms = [term if weight == 1 else weight * term for term in evaluate(part)]
+            totals = [a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
+        return totals
+
+    def _on_part(self, points: Tensor, part: Sequence[Tensor], *widths: tuple) -> list[Tensor]:
+        """The results of `_run` at each row. The first is NaN where validation fails."""
+
+        def evaluate(rows: Tensor) -> list[Tensor]:
+            (log_p, *rest), valid = self._runs(len(rows), [rows], part)
+            return [voided(log_p, valid), *rest[: len(widths)]]
+
+        return self._in_chunks(evaluate, points, [(), *widths])
+
+    def _in_chunks(
+        self, evaluate: Callable[[Tensor], Sequence[Tensor]], points: Tensor, widths: list[tuple]
+    ) -> list[Tensor]:
+        """Evaluate in bounded memory. A row that raises an error gets NaNs of ``widths``."""
+        pending = [*reversed(points.split(max(1, CHUNK_ELEMENTS // self._elements)))]
+        done: list[Sequence[Tensor]] = []
+        while pending:
+            rows = pending.pop()
             try:
-                with poutine.block():
-                    inputs = point.clone().requires_grad_(), *self.sample[0].tensors
-                    return elements_saved(functools.partial(self._run, *inputs))
-            except INVALID as error:
-                errors.append(error)
-        raise errors[0]
+                done.append(evaluate(rows))
+            except INVALID:
+                if len(rows) > 1:
+                    pending += reversed(rows.chunk(2))
+                else:  # As a function of the row, so that there is a gradient to take.
+                    done.append([(rows.sum() * torch.nan).expand(1, *width) for width in widths])
+        if len(done) == 1:
+            return list(done[0])
+        return [torch.cat([t.to(points.device) for t in each]) for each in zip(*done, strict=True)]
 
-    def guesses(self) -> Tensor:
-        """Eight points to search from, the most promising first."""
-        centre = self.first_guess
-        jitter = 4 * torch.rand_like(centre.expand(7, -1)) - 2
-        drawn = centre + jitter[0]
-        if len(self.data.survey.sites) < _MANY_SITES:
-            with suppress(*INVALID):
-                drawn = _start_of(self._unpacker(init_to_sample))
-        # Exact symmetry between, say, a mixture's components would be a saddle point.
-        first = [centre + 0.001 * jitter[1], 0.05 * jitter[2]]
-        wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]
-        return torch.stack(first + wider)
+    def _at(self, point: Tensor, call: Call) -> Tensor:
+        """One ordinary run of the model."""
+        self._unpacker.point = point
+        try:
+            return -self._elbo.differentiable_loss(*self._programs, *call[0], **call[1])
+        finally:
+            self._unpacker.point = None
 
-    def _same_noise_on_all_ranks(self) -> AbstractContextManager:
-        """A model's own noise, such as dropout's, would leave the ranks' generators out of step."""
-        return private_rng(*self.data.survey.devices) if self.data.sharding else nullcontext()
-
-    def _unpacker(self, init: Program) -> Unpacker:
-        def tolerant(site: Any) -> Tensor:
-            try:
-                return init(site)
-            except NotImplementedError:  # An improper prior has no draws.
-                return init_to_origin(site)
-
-        device, dtype = self.request
-        unpacker = Unpacker(self.data.model, tolerant, device=device, dtype=dtype)
-        with poutine.block(), pyro.validation_enabled(False):
-            return unpacker.initialize(*self.data.call[0], **self.data.call[1])
-
-    def _run(self, point: Tensor, *part: Tensor) -> tuple[Tensor, Tensor]:
-        with Collect() as found, self.data.bind(part) as call:
-            log_p = self.at(point, call)
-        values = watched(self.data, found.values).detach()
-        self._watched = len(values)
-        return log_p, values
+    def _run(self, point: Tensor, *part: Tensor) -> Sequence[Tensor]:
+        with self._data.bind(part) as call:
+            return [self._at(point, call)]
 
 
-def _start_of(unpacker: Unpacker) -> Tensor:
-    return unpacker._init_loc().detach().nan_to_num(0.0, 0.0, 0.0)
+def _identities(names: Sequence[str]) -> list[int]:
+    stored = _pyro.stored_tensors()
+    return [id(stored.get(name)) for name in names]

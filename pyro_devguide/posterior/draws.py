@@ -13,10 +13,11 @@ from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
 from pyro_devguide.data.sources import Data
+from pyro_devguide.model.handlers import Collect, Hold, Values
 from pyro_devguide.model.survey import LATENT
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.sweep import Collect, Hold, Sweep, Values, full_shape, watched
+from pyro_devguide.posterior.sweep import Sweep, full_shape, watched
 from pyro_devguide.posterior.vectorized import chunks, voided
 
 
@@ -38,7 +39,7 @@ class Sampler:
         sites = self.data.survey.sites
         from_guide = all(sites[name].kind in ("continuous", "discrete") for name in names)
         sweep = self._sweep(self._run_guide if from_guide else self._run_both, *names)
-        elements = sum(sites[name].shape.numel() for name in sites if sites[name].kind in LATENT)
+        elements = self.data.survey.size(*LATENT)
         return sweep.gather(count, names, elements + 1 if from_guide else self.elements)
 
     def replicates(self, count: int, names: Sequence[str], posterior: Values) -> Values:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from pyro.infer.traceenum_elbo import _compute_dice_elbo, _compute_model_factors
 from pyro.ops.contract import contract_tensor_tree
 from pyro.ops.rings import LogRing
 from pyro.poutine import Trace
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
 from pyro_devguide.model.survey import Survey
@@ -39,13 +39,15 @@ class _Ring(LogRing):
 def _elbo(model_trace: Trace, guide_trace: Trace) -> Tensor:
     drawn: list[Any] = [site for _, site in guide_trace.iter_stochastic_nodes()]
     if not all(site["fn"].has_rsample and not site["infer"].get("enumerate") for site in drawn):
-        return _compute_dice_elbo(model_trace, guide_trace)
-    costs, factors, _, summed, scale = _compute_model_factors(model_trace, guide_trace)
+        return _pyro.dice_elbo(model_trace, guide_trace)
+    costs, factors, _, summed, scale = _pyro.model_factors(model_trace, guide_trace)
     terms = [cost.sum() for group in costs.values() for cost in group]
     terms += [-site["log_prob"].sum() for site in drawn]
     if factors:
         everything = (factor for group in factors.values() for factor in group)
-        sizes = {d: n for f in everything for d, n in zip(f._pyro_dims, f.shape, strict=True)}
+        sizes = {
+            d: n for f in everything for d, n in zip(_pyro.packed_dims(f), f.shape, strict=True)
+        }
         marginals = contract_tensor_tree(factors, summed, ring=_Ring(dim_to_size=sizes))
         terms += [scale * factor.sum() for group in marginals.values() for factor in group]
     return sum(terms[1:], terms[0])

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -18,11 +17,11 @@ from pyro_devguide.calls import Call, Program
 from pyro_devguide.capture.record import frames
 from pyro_devguide.data.sources import Data, Part
 from pyro_devguide.errors import FitWarning
-from pyro_devguide.model.survey import Site, kind_of
+from pyro_devguide.model.handlers import Hold, Values
+from pyro_devguide.model.survey import TracedSite
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.vectorized import Vectorized, chunks
 
-Values = dict[str, Tensor]
 _WATCHED = 2048  # latent values whose moments the checks follow
 
 
@@ -133,39 +132,7 @@ class Sweep:
         return tuple(map(torch.as_tensor, values.values()))
 
 
-class Hold(Messenger):
-    """Gives latent sites fixed values. With ``redraw``, observed sites are drawn afresh."""
-
-    def __init__(self, values: Mapping[str, Tensor], redraw: bool = False) -> None:
-        super().__init__()
-        self.values, self.redraw = values, redraw
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and msg["name"] in self.values:
-            msg["value"] = self.values[msg["name"]]
-            # Enumeration passes over a site that is done, even one with an enumerated parent.
-            msg["done"] = site_is_subsample(msg) or "enumerate" in msg["infer"]
-        elif self.redraw and msg["is_observed"] and kind_of(msg) == "observed":
-            fn, observed = msg["fn"], torch.as_tensor(msg["value"])
-            batch = observed.shape[: observed.dim() - len(fn.event_shape)]
-            msg["fn"] = fn.expand(torch.broadcast_shapes(fn.batch_shape, batch))
-            msg["value"], msg["is_observed"], msg["done"] = None, False, False
-
-
-class Collect(Messenger):
-    """Keeps the first value that each site takes."""
-
-    def __init__(self, observed: bool = False) -> None:
-        super().__init__()
-        self.values: Values = {}
-        self.observed = observed
-
-    def _pyro_post_sample(self, msg: Any) -> None:
-        if self.observed or not msg["is_observed"]:
-            self.values.setdefault(msg["name"], msg["value"])
-
-
-def full_shape(site: Site, data: Data, of_part: Sequence[int] | None = None) -> torch.Size:
+def full_shape(site: TracedSite, data: Data, of_part: Sequence[int] | None = None) -> torch.Size:
     """A site's shape over all the rows of the plates that ``data`` subsamples."""
     shape = list(site.shape if of_part is None else of_part)
     for plate in site.plates:

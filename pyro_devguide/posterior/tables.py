@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.model.survey import Site
+from pyro_devguide.model.survey import TracedSite
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +50,7 @@ def group_sites(shapes: Mapping[str, Any]) -> dict[str, Variable]:
 
 def dataset(
     values: Mapping[str, Tensor],
-    sites: Mapping[str, Site],
+    sites: Mapping[str, TracedSite],
     coords: Labels | None,
     dims: Mapping[str, Sequence[str]] | None,
     drawn: bool = True,
@@ -129,11 +129,11 @@ def summarise(posterior: xr.Dataset, quantiles: Sequence[float]) -> pd.DataFrame
     return pd.DataFrame(np.concatenate(blocks), pd.Index(rows, name="site"), columns)
 
 
-def _plate_names(site: Site) -> tuple[str, ...]:
+def _plate_names(site: TracedSite) -> tuple[str, ...]:
     return tuple(plate.name for plate in site.plates)
 
 
-def _dimension_names(name: str, site: Site, count: int, given: Sequence[str]) -> list[str]:
+def _dimension_names(name: str, site: TracedSite, count: int, given: Sequence[str]) -> list[str]:
     """Plates name their dimensions; ``given`` names the others, from the right."""
     names: list[str | None] = [None] * count
     for plate in site.plates:

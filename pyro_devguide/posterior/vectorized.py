@@ -38,6 +38,7 @@ class Vectorized:
         self, fn: Callable[..., Sequence[Tensor]], *, independent: bool, recordable: bool = True
     ) -> None:
         self.fn, self.independent, self.recordable = fn, independent, recordable
+        self.obstacle = "the model draws its rows or other random numbers outside torch"
         self._captured: dict[Any, CapturedFunction] = {}
         self._gradients: dict[CapturedFunction, Gradient] = {}
 
@@ -55,6 +56,7 @@ class Vectorized:
         outputs = [torch.stack(column) for column in zip(*results, strict=True)]
         return outputs, torch.tensor(valid, device=outputs[0].device)
 
+    @torch.enable_grad()
     def value_and_grad(
         self, points: Tensor, shared: Sequence[Tensor], elements: int
     ) -> tuple[Tensor, Tensor]:
@@ -79,10 +81,10 @@ class Vectorized:
         """Capture for arguments like these, unless that is done already or cannot be."""
         key = tuple((tensor.shape, tensor.dtype) for tensor in (*own, *shared))
         if self.recordable and key not in self._captured:
-            if (function := self._capture(*own, *shared)) is None:
-                self.recordable = False
-            else:
-                self._captured[key] = function
+            try:
+                self._captured[key] = self._capture(*own, *shared)
+            except Uncapturable as error:
+                self.give_up(str(error))
         return self._captured[key] if self.recordable else None
 
     def fault(self, *tensors: Tensor) -> Exception | None:
@@ -94,19 +96,21 @@ class Vectorized:
             return error
         return None
 
-    def _capture(self, *examples: Tensor) -> CapturedFunction | None:
+    def give_up(self, obstacle: str) -> None:
+        """Run in a Python loop from now on."""
+        self.recordable, self.obstacle = False, obstacle
+
+    def _capture(self, *examples: Tensor) -> CapturedFunction:
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
             from pyro_devguide.capture.function import CapturedFunction
         except Exception as error:
-            excuse(error)
-            return None
-        try:
-            with torch.set_grad_enabled(not self.independent):
-                function = CapturedFunction.record(self._quietly, *examples)
-        except Uncapturable:
-            return None
-        return None if function.graph.written else function
+            raise Uncapturable(excuse(error)) from error
+        with torch.set_grad_enabled(not self.independent):
+            function = CapturedFunction.record(self._quietly, *examples)
+        if function.graph.written:
+            raise Uncapturable("it changes a tensor from outside in place")
+        return function
 
     def _quietly(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Callers look for numbers that are not finite themselves."""

@@ -6,6 +6,7 @@ import pandas as pd
 import pyro
 import torch
 
+from pyro_devguide.model.survey import LATENT
 from pyro_devguide.parallel import ALONE, Team
 from pyro_devguide.runner import folder
 from pyro_devguide.runner.experiment import load_experiment
@@ -40,7 +41,7 @@ def run(config: Config, resume: bool = False, overwrite: bool = False, team: Tea
     print(
         f"\n{result.steps:,} steps in {seconds:.1f} s, {state}; Pareto k {shown(result.pareto_k)}"
     )
-    if experiment.survey.size("parameter"):
+    if experiment.survey.parameters:
         print(f"Point estimates of the model's parameters: {config.folder / folder.PARAMETERS}")
     print(f"Report: {config.folder / folder.REPORT}", flush=True)
     for problem in result.problems:
@@ -56,10 +57,14 @@ def check(config: Config) -> None:
         for name, value in experiment.arguments.items()
         if isinstance(value, torch.Tensor)
     ]
-    sites = [(s.name, s.kind, s.shape, s.device, s.dtype) for s in experiment.survey.sites.values()]
+    survey = experiment.survey
+    sites = [
+        (name, "latent" if site.kind in LATENT else site.kind, tuple(site.shape), *site.place)
+        for name, site in (survey.parameters | survey.sites).items()
+    ]
     rows = [[str(cell).removeprefix("torch.") for cell in row] for row in arguments + sites]
     print_table(pd.DataFrame(rows, columns=["name", "kind", "shape", "device", "dtype"]), len(rows))
-    latent, observed = map(experiment.survey.size, ("latent", "observed"))
+    latent, observed = survey.size(*LATENT), survey.size("observed")
     print(f"\nThe config is valid: {latent:,} latent and {observed:,} observed values.")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import pyro
 import torch
 
+from pyro_devguide.model.survey import LATENT, Survey
 from pyro_devguide.placement import placed
 from pyro_devguide.runner import components, usercode
 from pyro_devguide.runner.data.arguments import Data, load_data
@@ -17,7 +18,7 @@ from pyro_devguide.runner.labels import label_dimensions
 from pyro_devguide.runner.messages import RunError, listed, note, quoted, suggestion
 from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import Config
-from pyro_devguide.runner.survey import Survey, survey_model
+from pyro_devguide.runner.scoring import survey_model
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,11 @@ def _settle_arguments(
 
 def _check_observed(survey: Survey, unfilled: list[str], has_data: bool) -> None:
     """``y=None`` with no column ``y`` would otherwise fit the prior without a word."""
-    if not any(site.kind in ("latent", "parameter") for site in survey.sites.values()):
+    if not (survey.names(*LATENT) or survey.parameters):
         raise RunError("the model has no latent sites and no parameters: there is nothing to fit.")
     if unfilled and has_data:
         problem = f"the data has no column for the model's argument {listed(unfilled)}"
-        if not any(site.kind in ("observed", "factor") for site in survey.sites.values()):
+        if not survey.names("observed", "factor"):
             raise RunError(f"{problem}, so nothing is observed. Name one under data.columns.")
         note(f"{problem}, which stays None.")
 
@@ -125,10 +126,10 @@ def _check_observed(survey: Survey, unfilled: list[str], has_data: bool) -> None
 def _row_arguments(config: Config, survey: Survey, arguments: dict[str, Any]) -> list[str]:
     if (plate := config.data.plate) is None:
         return []
-    if plate not in survey.plates:
-        hint = suggestion(plate, survey.plates)
+    if plate not in survey.plate_sizes:
+        hint = suggestion(plate, survey.plate_sizes)
         raise RunError(f"data.plate: the model has no plate {quoted(plate)}. {hint}")
-    size = survey.plates[plate]
+    size = survey.plate_sizes[plate]
     tensors = {name: v for name, v in arguments.items() if isinstance(v, torch.Tensor) and v.ndim}
     rows = [name for name, tensor in tensors.items() if len(tensor) == size]
     if not rows:

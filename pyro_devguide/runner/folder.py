@@ -2,16 +2,16 @@
 
 import io
 import json
-import os
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
 
+from pyro_devguide import files
 from pyro_devguide.runner.messages import RunError
 
 FORMAT = 1
@@ -35,6 +35,8 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        for draft in folder.glob(".*.partial"):  # Left by a run that was killed.
+            draft.unlink()
     except filelock.Timeout:
         raise RunError(
             f"another run is using {folder}. Wait for it to end, or choose another output."
@@ -52,23 +54,14 @@ def write(path: Path, content: str | memoryview, outdating: tuple[str, ...] = ()
 
     If the content cannot be written, everything stays as it was.
     """
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with files.replacing(path, before=map(path.with_name, outdating)) as file:
             file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        for name in outdating:
-            path.with_name(name).unlink(missing_ok=True)
-        partial.replace(path)
     except OSError as error:
         raise RunError(
             f"cannot write {path}: {error.strerror}. What was saved before is intact. "
             "Make room on the disk, then continue with --resume."
         ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def in_memory(save: Callable[[io.BytesIO], object]) -> memoryview:

@@ -1,9 +1,9 @@
 """Which of the model's dimensions the data's labels describe."""
 
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.runner.data.arguments import Data
 from pyro_devguide.runner.messages import RunError, note, quoted, suggestion
 from pyro_devguide.runner.schema import Config
-from pyro_devguide.runner.survey import Survey
 
 
 def label_dimensions(
@@ -14,13 +14,13 @@ def label_dimensions(
     dims: dict[str, list[str]] = {}
 
     def attach(labels: list[str], target: str, key: str) -> None:
-        if target in survey.plates:
-            names, sizes = [target], [survey.plates[target]]
+        if target in survey.plate_sizes:
+            names, sizes = [target], [survey.plate_sizes[target]]
         elif site := survey.sites.get(target):
             sizes = list(site.shape[len(site.shape) - site.event_dim :])
             names = dims.setdefault(target, [f"{target}_dim_{i}" for i in range(len(sizes))])
         else:
-            hint = suggestion(target, [*survey.plates, *survey.sites])
+            hint = suggestion(target, [*survey.plate_sizes, *survey.sites])
             raise RunError(f"{key}: the model has no plate or site {quoted(target)}. {hint}")
         fitting = [name for name, size in zip(names, sizes, strict=True) if size == len(labels)]
         if not fitting:
@@ -47,7 +47,9 @@ def label_dimensions(
 def _evident_plates(name: str, config: Config, survey: Survey, data: Data) -> list[str]:
     """The plate named after a category, or else the only one that has its size to itself."""
     count = len(data.labels[name])
-    sized = [p for p, size in survey.plates.items() if size == count and p != config.data.plate]
+    sized = [
+        p for p, size in survey.plate_sizes.items() if size == count and p != config.data.plate
+    ]
     source = config.data.columns[name].source or name
     named = [plate for plate in sized if plate in (name, f"{name}s", source, f"{source}s")]
     rivals = sum(len(labels) == count for labels in data.labels.values())

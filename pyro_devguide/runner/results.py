@@ -9,6 +9,7 @@ import pyro
 import torch
 
 from pyro_devguide.fitting import FitResult
+from pyro_devguide.model.survey import LATENT
 from pyro_devguide.runner import folder, record
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import note
@@ -61,7 +62,7 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
 
 
 def _affordable_draws(experiment: Experiment) -> int:
-    size = sum(map(experiment.survey.size, ("latent", "deterministic")))
+    size = experiment.survey.size(*LATENT, "deterministic")
     asked, most = experiment.config.draws, max(2, MAX_POSTERIOR_VALUES // max(size, 1))
     if asked > most:
         note(f"storing {most:,} draws rather than {asked:,}, since each has {size:,} values.")
@@ -70,8 +71,8 @@ def _affordable_draws(experiment: Experiment) -> int:
 
 def _parameters(experiment: Experiment) -> dict[str, torch.Tensor]:
     """The model's own point estimates, which the fit left in the param store."""
-    store, sites = pyro.get_param_store(), experiment.survey.sites
-    names = [name for name in sites if sites[name].kind == "parameter" and name in store]
+    store = pyro.get_param_store()
+    names = [name for name in experiment.survey.parameters if name in store]
     return {name: store[name].detach().to("cpu", copy=True) for name in names}
 
 

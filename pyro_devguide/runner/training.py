@@ -79,7 +79,7 @@ def train(
 
 def _minibatches(experiment: Experiment) -> dict[str, Any]:
     size, plate = experiment.config.fit.batch_size, experiment.config.data.plate
-    if size is None or plate is None or size >= experiment.survey.plates[plate]:
+    if size is None or plate is None or size >= experiment.survey.plate_sizes[plate]:
         return {}
     return {"batch_size": size, "plate": plate}
 

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from pyro import poutine
 from pyro.infer.util import torch_item
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Call
 from pyro_devguide.errors import INVALID
 from pyro_devguide.parallel import Sharding, UnshardableError
 from pyro_devguide.svi import tiering
+from pyro_devguide.svi.objective import parameters_of
 from pyro_devguide.svi.replica import Replica
-from pyro_devguide.svi.router import FailedRecording, parameters_of
+from pyro_devguide.svi.router import FailedRecording
 from pyro_devguide.svi.training import SVI
 
 
@@ -42,7 +43,7 @@ class BlockSVI(SVI):
         losses: list[float] = []
         while (left := count - len(losses)) > 0:
             try:
-                path = self._router.route(self._objective, args, kwargs, _PYRO_STACK, self.optim)
+                path = self._router.route(self._objective, args, kwargs, _pyro.HANDLERS, self.optim)
                 if path is None:
                     losses.append(self._eager(args, kwargs))
                 elif isinstance(path, FailedRecording):

@@ -23,10 +23,9 @@ from pyro_devguide.errors import INVALID
 from pyro_devguide.rng import borrowed_generators
 from pyro_devguide.svi import tiering
 from pyro_devguide.svi.arguments import Arguments
-from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.objective import Objective, parameters_of
 from pyro_devguide.svi.observing import Observation
 from pyro_devguide.svi.optim.flat import FlatOptim, flattened
-from pyro_devguide.svi.router import parameters_of
 
 _FIRST_SNAPSHOT = 100  # Runs.
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.elbo import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
 from pyro_devguide.svi import tiering
 from pyro_devguide.svi.objective import Objective
@@ -75,7 +75,7 @@ class Jit:
 
         objective = partial(Objective, self._eager_loss, model, guide, self)
         # Pyro's SVI learns of the parameters through such a trace; any other handler needs more.
-        handlers = [h for h in _PYRO_STACK if not (type(h) is TraceMessenger and h.param_only)]
+        handlers = [h for h in _pyro.HANDLERS if not (type(h) is TraceMessenger and h.param_only)]
         path = self._router.route(objective, args, kwargs, handlers, subject=(model, guide))
         if path is None:
             return eager(model, guide, *args, **kwargs)
@@ -93,7 +93,7 @@ class Jit:
 
 def _announce(graph: Captured) -> None:
     """Show the enclosing traces the parameters that running the model would have."""
-    for handler in _PYRO_STACK:
+    for handler in _pyro.HANDLERS:
         for name, site in graph.sites.items():
             if name not in handler.trace:  # type: ignore[attr-defined]
                 handler.trace.add_node(name, **site)  # type: ignore[attr-defined]

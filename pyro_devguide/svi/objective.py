@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pyro.infer
 from pyro import poutine
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
@@ -46,3 +47,18 @@ def differentiable(loss_and_grads: Any) -> Callable[..., Tensor]:
         return twin.differentiable_loss
     name = "loss_and_grads" if elbo is None else f"{type(elbo).__module__}.{type(elbo).__name__}"
     raise Uncapturable(f"{name} runs its own backward pass, unlike pyro_devguide's ELBOs")
+
+
+class ParamLog(TraceMessenger):
+    """Collects the parameters of a run that is being recorded."""
+
+    def __init__(self) -> None:
+        super().__init__(param_only=True)
+
+
+def parameters_of(sites: Mapping[str, Any]) -> list[Tensor]:
+    return list(dict.fromkeys(site["value"].unconstrained() for site in sites.values()))
+
+
+class Unwatched:
+    """Guards do not look inside such an object, whose state changes no loss."""

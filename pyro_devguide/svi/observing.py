@@ -16,10 +16,9 @@ from pyro_devguide.capture.guards.reachable import ReachableState, is_scratch
 from pyro_devguide.capture.guards.watch import Gauge, Slot
 from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.svi.arguments import Arguments
-from pyro_devguide.svi.objective import Objective
-from pyro_devguide.svi.router import ParamLog, Router
+from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
 
-_OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Router, CapturedFunction)
+_OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Unwatched, CapturedFunction)
 
 
 class Observation:
@@ -72,10 +71,8 @@ class Observation:
         self._scratch = {_identity(each) for each in changed if is_scratch(each)}
         set_up = next((each.name for each in changed if not is_scratch(each)), None)
 
-        if moved := next((g.name for g in before.generators if g.changed()), None):
-            self.failure = Uncapturable(f"it draws random numbers from {moved}")
-        elif before.iterator:
-            self.failure = Uncapturable(f"it may advance the iterator {before.iterator}")
+        if hidden := before.hidden_state():
+            self.failure = Uncapturable(hidden)
         elif mark := next((each.name for each in changed if each.users), None):
             self.failure, self.passing = Uncapturable(f"each step changes {mark}"), True
         else:

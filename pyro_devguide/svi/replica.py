@@ -10,14 +10,15 @@ import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyro
 from pyro import poutine
 from pyro.infer.util import torch_item, zero_grads
-from pyro.poutine.runtime import _PYRO_STACK
+from pyro.optim import PyroOptim
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Call
 from pyro_devguide.parallel import Sharding
 from pyro_devguide.parallel.draws import OWN, SHARED
@@ -25,11 +26,23 @@ from pyro_devguide.parallel.trial import parameters_in
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.wrappers import choose
 from pyro_devguide.svi.exchange import Exchange, Tally
-from pyro_devguide.svi.router import FailedRecording
+from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.router import FailedRecording, Router
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
-    from pyro_devguide.svi.training import SVI
+
+
+class Stepper(Protocol):
+    """What a replica needs of an `SVI`."""
+
+    model: Callable
+    guide: Callable
+    optim: PyroOptim
+    loss_and_grads: Callable
+    _router: Router
+
+    def _objective(self) -> Objective: ...
 
 
 class Contribution(NamedTuple):
@@ -64,7 +77,7 @@ class Replica:
         """There is one from the first step on."""
         return self._state.exchange  # type: ignore[return-value]
 
-    def step(self, svi: SVI, call: Call, needs_finite_loss: bool = False) -> float:
+    def step(self, svi: Stepper, call: Call, needs_finite_loss: bool = False) -> float:
         """The loss over all the rows, or NaN if the step was skipped. Errors reach every rank."""
         state, team = self._state, self.sharding.team
         if state.exchange is None:
@@ -100,7 +113,7 @@ class Replica:
             f"then runs {'as a graph of its own' if exchange.captures_update else 'eagerly'}."
         )
 
-    def adopt(self, svi: SVI, mine: Mapping[str, Tensor]) -> None:
+    def adopt(self, svi: Stepper, mine: Mapping[str, Tensor]) -> None:
         """Lay out the parameters that any rank uses. New ones take their values from rank 0."""
         state, team = self._state, self.sharding.team
         shapes = team.gather({name: tuple(p.shape) for name, p in mine.items()})
@@ -127,7 +140,7 @@ class Replica:
         mine.hand_in(exchange)
         return exchange.add_up(Tally(mine.loss, failed, compiled=mine.compiled))
 
-    def _contribute(self, svi: SVI, call: Call) -> Contribution:
+    def _contribute(self, svi: Stepper, call: Call) -> Contribution:
         sharding, router = self.sharding, svi._router
         plan = sharding.plan(svi.model, svi.guide, call)
         weight = plan.share.weight
@@ -137,7 +150,7 @@ class Replica:
             choose(model, guide, *call, Request())  # Its trial runs once, and not on the record.
             return svi._objective()._replace(model=model, guide=guide)
 
-        path = router.route(objective, *call, _PYRO_STACK)
+        path = router.route(objective, *call, _pyro.HANDLERS)
         if isinstance(path, FailedRecording):
             return _from_autograd(path.backward(), path.sites, weight)
         if path is None:
@@ -160,7 +173,7 @@ class Replica:
             path.step.compiled,
         )
 
-    def _eagerly(self, svi: SVI, call: Call, weight: float) -> Contribution:
+    def _eagerly(self, svi: Stepper, call: Call, weight: float) -> Contribution:
         self.sharding.draws.rewind(SHARED)
         with poutine.trace(param_only=True) as used:
             loss = svi.loss_and_grads(

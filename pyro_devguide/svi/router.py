@@ -9,20 +9,20 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import pyro
 import torch
 from pyro.infer.util import torch_item
 from pyro.optim import PyroOptim
-from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.capture import Uncapturable
 from pyro_devguide.capture.guards.watch import is_autocasting, torch_settings
 from pyro_devguide.capture.record import frames
 from pyro_devguide.capture.record.autograd import nodes_made
 from pyro_devguide.capture.strict import excuse
+from pyro_devguide.errors import CaptureWarning
 from pyro_devguide.svi.arguments import Arguments
-from pyro_devguide.svi.objective import Objective
+from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
 from pyro_devguide.svi.tiering import EAGER_NODES, Tiering
 
 if TYPE_CHECKING:
@@ -31,21 +31,6 @@ if TYPE_CHECKING:
 CAPTURES = 8  # Before a pause. It also bounds the graphs that are kept.
 _PAID_FOR = 200  # Steps after which a graph has earned its successor.
 _log = logging.getLogger("pyro_devguide")
-
-
-class CaptureWarning(UserWarning):
-    """Steps run eagerly: they are right, but slow. The message names the cause."""
-
-
-class ParamLog(TraceMessenger):
-    """Collects the parameters of a run that is being recorded."""
-
-    def __init__(self) -> None:
-        super().__init__(param_only=True)
-
-
-def parameters_of(sites: Mapping[str, Any]) -> list[Tensor]:
-    return list(dict.fromkeys(site["value"].unconstrained() for site in sites.values()))
 
 
 class FailedRecording(NamedTuple):
@@ -61,7 +46,7 @@ class FailedRecording(NamedTuple):
         return torch_item(self.loss)
 
 
-class Router:
+class Router(Unwatched):
     """Keeps the graphs of one training loop. Without a ``tiering``, every step is eager."""
 
     def __init__(self, tiering: Tiering | None) -> None:
@@ -288,7 +273,5 @@ def _settings() -> tuple:
     return (
         torch_settings(),
         torch.distributions.Distribution._validate_args,
-        pyro.infer.util._VALIDATION_ENABLED,
-        pyro.poutine.util._VALIDATION_ENABLED,
-        pyro.nn.module._MODULE_LOCAL_PARAMS,
+        _pyro.switches(),
     )

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import pyro.infer
 from pyro.infer.util import zero_grads
 from pyro.optim import PyroOptim
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.parallel import Sharding
 from pyro_devguide.svi import tiering
 from pyro_devguide.svi.jit import Jit
-from pyro_devguide.svi.objective import Objective, differentiable
+from pyro_devguide.svi.objective import Objective, differentiable, parameters_of
 from pyro_devguide.svi.replica import Replica
-from pyro_devguide.svi.router import FailedRecording, Router, parameters_of
+from pyro_devguide.svi.router import FailedRecording, Router
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
@@ -76,7 +76,7 @@ class SVI(pyro.infer.SVI):
         """Take one gradient step and return the loss. The arguments go to the model and guide."""
         if self._replica is not None:
             return self._replica.step(self, (args, kwargs))
-        path = self._router.route(self._objective, args, kwargs, _PYRO_STACK, self.optim)
+        path = self._router.route(self._objective, args, kwargs, _pyro.HANDLERS, self.optim)
         if path is None:
             with self._router.working():
                 return super().step(*args, **kwargs)

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_devguide.capture.guards.watch import Gauge, Slot, same
+from pyro_devguide.capture.guards.watch import Gauge, Guards, Slot, same
 from pyro_devguide.capture.record.frames import is_library
 
 MISSING = object()
@@ -70,6 +70,12 @@ class ReachableState:
             if id(item) not in self._seen and not isinstance(item, self._opaque):
                 self._seen[id(item)] = item
                 self._visit(item, name[-80:], users)
+
+    def hidden_state(self) -> str | None:
+        """State that moves at every run, and that no guard can follow."""
+        if moved := next((g.name for g in self.generators if g.changed()), None):
+            return f"it draws random numbers from {moved}"
+        return self.iterator and f"it may advance the iterator {self.iterator}"
 
     def _slot(self, read: Callable, holder: Any, key: Any, name: str, users: bool) -> None:
         value = read(holder, key)
@@ -183,6 +189,18 @@ class ReachableState:
         for key in names & self._unmentioned.keys():
             for slot in self._unmentioned.pop(key):
                 self._slot(*slot)
+
+
+def guards_for(
+    roots: Mapping[str, Any], run: Callable[[], object], gauge: Callable[[], Any]
+) -> tuple[Guards, str | None]:
+    """Guards on ``gauge()`` and on what ``roots`` reach, and any side effect of ``run`` there."""
+    before = ReachableState(roots)
+    run()
+    marks = (f"it changes {each.name}" for each in before.watched if each.users and each.changed())
+    steady = [each for each in before.watched if not each.changed()]
+    guards = Guards([*steady, Gauge(operator.call, gauge, gauge(), "", False)], [])
+    return guards, before.hidden_state() or next(marks, None)
 
 
 def is_scratch(changed: Slot | Gauge) -> bool:

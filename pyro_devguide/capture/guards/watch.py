@@ -19,9 +19,13 @@ _PLAIN = (numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size)
 _requires_grad = attrgetter("requires_grad")
 
 try:
+    from torch._C import _is_any_autocast_enabled as is_autocasting
     from torch._C._dynamo.guards import TensorGuards, dict_version
 except ImportError:
     TensorGuards = None  # type: ignore[assignment, misc]
+
+    def is_autocasting() -> bool:  # type: ignore[misc]
+        return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
     def dict_version(_: Any) -> Any:  # type: ignore[misc]
         return object()
@@ -80,9 +84,6 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     if TensorGuards is None or not plain:
         return None
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def torch_settings() -> tuple:

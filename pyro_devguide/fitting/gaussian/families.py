@@ -139,10 +139,10 @@ class FullRank(Gaussian):
         # with any lower-triangular matrix whose diagonal is right.
         inverse = (self._identity - mixing * self._below_diagonal) / log_scale.exp()
         energy = noise.square().sum(-1) / 2 + log_scale.sum()
-        return _times(noise, self._factor().T), _times(noise, inverse), energy
+        return noise @ self._factor().T, noise @ inverse, energy
 
     def _colour(self, whitened: Tensor) -> Tensor:
-        return self.anchor.scale * _times(whitened, self.anchor.mixing.T)
+        return self.anchor.scale * (whitened @ self.anchor.mixing.T)
 
 
 class LowRank(Gaussian):
@@ -175,13 +175,6 @@ class LowRank(Gaussian):
         explained = mixed.detach() @ fixed @ (inverse_root.T @ inverse_root) @ fixed.T
         energy = (mixed * (mixed - explained)).sum(-1) / 2 + root.diagonal().log().sum()
         return scale * mixed, (mixed - explained) / scale, energy + log_scale.sum()
-
-
-def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """A matrix product. A tiny one is spelt out, so that the compiler fuses it with the rest."""
-    if rows.dim() == 2 and len(rows) * matrix.numel() <= 1024:
-        return (rows[:, :, None] * matrix).sum(1)
-    return rows @ matrix
 
 
 def _invert_lower(matrix: Tensor) -> Tensor:

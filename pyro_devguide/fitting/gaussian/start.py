@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.fitting.gaussian.curvature import root_at, scales_at
+from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Anchor, Gaussian
 from pyro_devguide.fitting.gaussian.lbfgs import Objective, minimise
 from pyro_devguide.fitting.loop.parameters import assign, flatten
-from pyro_devguide.posterior.density import Density
-from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS
+from pyro_devguide.parallel import Team
+from pyro_devguide.posterior.density import LogDensity
 
 DENSE_LIMIT = 500
 """The most latent values for which a square matrix is ever formed."""
@@ -39,12 +40,12 @@ class Mode(NamedTuple):
 
 
 class Search:
-    """Moves a Gaussian to the best start found. ``width`` points are cheap to evaluate at once."""
+    """Moves a Gaussian to the best start found, judging each by its ELBO on ``draws`` draws."""
 
-    def __init__(self, log_density: Density, gaussian: Gaussian, width: int) -> None:
-        self.log_density, self.gaussian, self.width = log_density, gaussian, width
-        self._total = log_density.data.team.total  # Over the ranks, so that they decide alike.
-        self.noise = gaussian.noise(min(max(8, width), 64), paired=True)
+    def __init__(self, log_density: LogDensity, gaussian: Gaussian, team: Team, draws: int) -> None:
+        self.log_density, self.gaussian = log_density, gaussian
+        self._total = team.total  # Over the ranks, so that they decide alike.
+        self.noise = gaussian.noise(draws, paired=True)
 
     def run(self, guesses: Tensor) -> list[Candidate]:
         """Start from the Gaussian as it is and from ``guesses``. Return the modes that were met."""
@@ -89,7 +90,7 @@ class Search:
             for row in rows:
                 assign(free, row)
                 loss = -self.log_density(self.gaussian.draw(noise)[0]).mean()
-                found = _gradients(loss, free)
+                found = torch.autograd.grad(loss, free, materialize_grads=True)
                 values.append(loss.detach().to(row))
                 gradients.append(flatten(found))
             return self._total(torch.stack(values)), self._total(torch.stack(gradients))
@@ -103,10 +104,9 @@ class Search:
         self.gaussian.absorb()
 
     def _potential(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        elements = CHUNK_ELEMENTS // self.width
-        chunks = (self.log_density.value_and_grad(c, elements) for c in points.split(self.width))
-        values, gradients = (-torch.cat(each).to(points) for each in zip(*chunks, strict=True))
-        return self._total(values), self._total(gradients)
+        values, gradients = self.log_density.value_and_grad(points)
+        gradients = gradients.where(values.isfinite()[:, None], torch.nan)  # Not a flat stretch.
+        return self._total(-values.to(points)), self._total(-gradients)
 
     def _polish(self, point: Tensor) -> Mode:
         """Alternate whitening and descent, until the point stays put or the ELBO turns down."""
@@ -136,12 +136,11 @@ class Search:
         anchor = Anchor(*(part.detach().clone() for part in anchor))
         self.gaussian.move_to(anchor)
         points, log_q = self.gaussian.draw(self.noise)
-        log_p = torch.cat([self.log_density(chunk) for chunk in points.split(self.width)])
-        elbo = float((self._total(log_p.to(log_q)) - log_q).mean())
+        elbo = float((self._total(self.log_density(points).to(log_q)) - log_q).mean())
         return Candidate(elbo if math.isfinite(elbo) else -math.inf, anchor)
 
 
-def refine_mean(density: Density, gaussian: Gaussian) -> None:
+def refine_mean(density: TrainingDensity, gaussian: Gaussian) -> None:
     """Take Newton steps on all the data, which remove the error that minibatches leave in a mean.
 
     In whitened coordinates the Hessian is near the identity, so the step is the gradient.
@@ -153,7 +152,7 @@ def refine_mean(density: Density, gaussian: Gaussian) -> None:
         total = torch.zeros_like(gaussian.shift)
         for weight, part in itertools.islice(density.data.parts(), team.rank, None, team.size):
             log_p = density.on_part(gaussian.draw(noise)[0], part)[0]
-            total += weight * _gradients(log_p.mean(), [gaussian.shift])[0]
+            total += weight * torch.autograd.grad(log_p.mean(), gaussian.shift)[0]
         return team.total(total)
 
     step = gradient()
@@ -166,12 +165,6 @@ def refine_mean(density: Density, gaussian: Gaussian) -> None:
         if not step.norm() < previous.norm():
             gaussian.anchor.loc.copy_(before)
             return
-
-
-def _gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-    if not output.requires_grad:  # The model refused every point.
-        return [torch.full_like(each, torch.nan) for each in inputs]
-    return list(torch.autograd.grad(output, inputs, materialize_grads=True))
 
 
 def _rescale(objective: Objective, origins: Tensor, scales: Tensor) -> Objective:

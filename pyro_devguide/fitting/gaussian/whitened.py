@@ -9,21 +9,20 @@ from typing import Any
 
 import pyro
 import torch
-from pyro import poutine
 from pyro.infer import autoguide
 from torch import Tensor
 
-from pyro_devguide import guides
+from pyro_devguide import _pyro, guides
 from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
+from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Anchor, FullRank, Gaussian, LowRank
 from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mean
 from pyro_devguide.fitting.loop.parameters import forget, fresh, network_rates, stored
 from pyro_devguide.fitting.loop.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.posterior.density import Density
 from pyro_devguide.posterior.draws import Sampler
-from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, chunks, voided
+from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, chunks
 from pyro_devguide.rng import Streams
 
 _LOW_RANK_LIMIT, _RANK = 20_000, 8
@@ -43,11 +42,10 @@ class WhitenedTrainer(Trainer):
         if guide is not None:
             initialise(guide, self.unbatched)
             init = autoguide.init_to_value(values=guide.median(*data.call[0], **data.call[1]))
-        self.density = density = Density(data, getattr(guide, "_request", Request()), init)
-        self.guesses = density.guesses()
-        self.elements = density.check(self.guesses) + len(density.first_guess)
+        self.density = density = TrainingDensity(data, getattr(guide, "_request", Request()), init)
+        self.elements = density.elements
         self.guide = _default_guide(data, self.unbatched, density) if guide is None else guide
-        self.gaussian = gaussian = _family_of(self.guide, density.first_guess)
+        self.gaussian = gaussian = _family_of(self.guide, density.unpacker.start())
         self.modes: list[tuple[float, Tensor]] = []
 
         forget(_PREFIX)
@@ -57,11 +55,11 @@ class WhitenedTrainer(Trainer):
         gaussian.shift, gaussian.stretch = self.parameters[_SHIFT], self.parameters[_STRETCH]
         self.training_guide = density.unpacker
         density.unpacker.posterior = _posterior(gaussian)
-        first = self.guesses[0]
+        first = density.guesses[0]
         gaussian.move_to(gaussian.approximate(first, torch.full_like(first, 0.1)))
         self.share = density.share()
 
-        batched = self.share.prepare(first) and not data.noisy
+        batched = self.share.recordable and not data.noisy
         affordable = min(STEP_ELEMENTS // self.elements // 2 * 2, _MOST_PARTICLES) if batched else 0
         if elbo is None:
             self.loss = _loss(
@@ -74,12 +72,12 @@ class WhitenedTrainer(Trainer):
         return super().rates() | {_SHIFT: 0.1, _STRETCH: 0.03}
 
     def begin(self) -> None:
-        gaussian, density, guesses = self.gaussian, self.share, self.guesses
+        gaussian, density, guesses = self.gaussian, self.share, self.share.guesses
         if not self.data.sweepable or (self.data.local_sites() and not density.complete):
             return  # A sample of the rows says nothing of the other rows' latent values.
         cost = self.elements * len(density.sample)
-        search = Search(density, gaussian, max(1, CHUNK_ELEMENTS // cost))
-        if cost > 4 * STEP_ELEMENTS or not density.many.recordable:
+        search = Search(density, gaussian, self.data.team, min(max(8, CHUNK_ELEMENTS // cost), 64))
+        if cost > 4 * STEP_ELEMENTS or not density.recordable:
             guesses = guesses[:2]
         modes = search.run(guesses)
         own = self.model_parameters()
@@ -114,7 +112,7 @@ class WhitenedTrainer(Trainer):
         return self._weigh(count, [1 + k / math.sqrt(self.gaussian.noise_size) for k in (0, 1, 4)])
 
     def weighs_in_batches(self) -> bool:
-        return self.share.many.recordable
+        return self.share.recordable
 
     @torch.no_grad()
     def publish(self) -> Sampler:
@@ -185,8 +183,8 @@ def is_plain_gaussian(guide: Any) -> bool:
     return type(guide) in plain and guide.create_plates is None
 
 
-def _default_guide(data: Data, unbatched: Data, density: Density) -> Any:
-    size, model, init = len(density.first_guess), unbatched.model, data.survey.init
+def _default_guide(data: Data, unbatched: Data, density: TrainingDensity) -> Any:
+    size, model, init = density.size, unbatched.model, data.survey.init
     guide: Any
     if data.local_sites():
         guide = guides.AutoNormal(model, init_loc_fn=init)
@@ -218,20 +216,15 @@ def _posterior(gaussian: Gaussian) -> Callable[[], Any]:
     return posterior
 
 
-def _loss(density: Density, gaussian: Gaussian, particles: int, names: Sequence[str]) -> Program:
+def _loss(
+    density: TrainingDensity, gaussian: Gaussian, particles: int, names: Sequence[str]
+) -> Program:
     """Minus the ELBO, from one recording of the model however many particles there are."""
-    data = density.data
 
     def loss(model: Program, guide: Program, /, *args: Any, **kwargs: Any) -> Tensor:
         _announce(names)
         points, log_q = gaussian.draw(gaussian.noise(particles, paired=True))
-        part = data.next_part()
-        if data.fixed_call and density.many.recordable:
-            (log_p, _), valid = density.many(particles, [points], part)
-            log_p = voided(log_p, valid)
-        else:
-            with poutine.block(hide_types=["sample"]), data.bind(part):
-                log_p = torch.stack([density.at(point, (args, kwargs)) for point in points])
+        log_p = density.in_step(points, (args, kwargs))
         return (log_q - log_p.to(log_q)).mean()
 
     return loss
@@ -248,7 +241,7 @@ def _write(module: Any, path: str, value: Tensor) -> None:
     parent, _, name = path.rpartition(".")
     module = attrgetter(parent)(module) if parent else module
     current = getattr(module, name)
-    if name in module._pyro_params:
+    if name in _pyro.declared_params(module):
         setattr(module, name, value.to(current).reshape(current.shape).clone())
     else:
         current.copy_(value)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import pickle
-import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from pyro_devguide import files
 
 FORMAT = "pyro_devguide.fit"
 VERSION = 1
@@ -45,15 +45,8 @@ def unpack(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]
 
 def save(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a file whole or not at all."""
-    draft = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.part")
-    try:
-        with draft.open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with files.replacing(path) as file:
+        torch.save(state, file)
 
 
 def copied(value: Any) -> Any:

@@ -9,9 +9,12 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.nn import PyroModule
 from pyro.optim import PyroOptim
 from pyro.params.param_store import normalize_param_name
 from torch import Tensor
+
+from pyro_devguide import _pyro
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -44,8 +47,8 @@ def forget(prefix: str) -> None:
 
 def fresh(guide: Any) -> Any:
     """Keep a new guide from starting at what an earlier fit left in the param store."""
-    if name := getattr(guide, "_pyro_name", ""):
-        forget(f"{name}.")
+    if isinstance(guide, PyroModule) and (prefix := _pyro.prefix_of(guide)):
+        forget(prefix)
     return guide
 
 
@@ -108,8 +111,7 @@ class Optimiser:
                 moment.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        waiting = self.optim._state_waiting_to_be_consumed  # Loaded, but no step taken since.
-        states = {**waiting, **self.optim.get_state()}
+        states = {**_pyro.waiting_states(self.optim), **self.optim.get_state()}
         mine = {name: state for name, state in states.items() if name in self.parameters}
         return {"states": mine, "rates": self.rates, "boosts": self.boosts}
 

@@ -15,7 +15,7 @@ from pyro.poutine.messenger import Messenger
 from pyro_devguide.guides.machinery.names import Keys
 from pyro_devguide.guides.machinery.transforming import TransformingGuide
 from pyro_devguide.model.dry_run import StandIn
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.placement.ambient import Ambient
 
 

@@ -13,6 +13,7 @@ import torch
 from pyro import poutine
 from pyro.nn import PyroModule
 
+from pyro_devguide._pyro import peel
 from pyro_devguide.guides.machinery import store
 from pyro_devguide.guides.machinery.moving import (
     Change,
@@ -24,7 +25,7 @@ from pyro_devguide.guides.machinery.names import unshared
 from pyro_devguide.model.layout import Placement
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.placement.evidence import SelfPlaced, peel, rewrap
+from pyro_devguide.placement.evidence import SelfPlaced, rewrap
 from pyro_devguide.placement.place import Place, is_half, map_tensors
 from pyro_devguide.rng import private_rng
 

@@ -10,6 +10,8 @@ from urllib.parse import quote
 import torch
 from pyro.nn import PyroModule
 
+from pyro_devguide import _pyro
+
 _SUFFIX = "_unconstrained"
 
 
@@ -22,7 +24,7 @@ class Parameters(PyroModule):
 
 def unshared(module: PyroModule, name: str, value: Any) -> Any:
     """Copy a tensor assigned to a ``PyroParam``, which would otherwise be trained in place."""
-    if type(value) is torch.Tensor and name in vars(module).get("_pyro_params", ()):
+    if type(value) is torch.Tensor and name in _pyro.declared_params(module):
         return value.detach().clone()
     return value
 

@@ -9,11 +9,12 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_messenger import TraceMessenger
 
-from pyro_devguide.model.layout import Layout, Plate, Site
+from pyro_devguide import _pyro
+from pyro_devguide.model.layout import Layout, Site
 from pyro_devguide.model.rows import Rows
+from pyro_devguide.model.survey import Plate
 
 _NO_PLATES = nullcontext()
 
@@ -61,7 +62,7 @@ def check_sizes(plates: Iterable[Plate], rows: Mapping[str, Rows]) -> None:
 
 def is_traced() -> bool:
     """Whether sample sites are being recorded, as they are for replay against the model."""
-    return any(isinstance(h, TraceMessenger) and not h.param_only for h in _PYRO_STACK)
+    return any(isinstance(h, TraceMessenger) and not h.param_only for h in _pyro.HANDLERS)
 
 
 def visited_sites(layout: Layout, plates: Mapping[str, Any]) -> dict[str, Site]:

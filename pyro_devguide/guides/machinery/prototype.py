@@ -1,4 +1,4 @@
-"""Run a model once, choose its place, and lay out its latent sites."""
+"""A guide's first run of its model: it chooses their place, and lays out the latent sites."""
 
 from __future__ import annotations
 
@@ -7,28 +7,28 @@ from collections.abc import Callable, Container
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import torch
 from pyro import poutine
 from pyro.ops.tensor_utils import periodic_repeat
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch.distributions import Transform
 
+from pyro_devguide._pyro import peel
 from pyro_devguide.guides.machinery.names import Keys
 from pyro_devguide.model.dependence import sources_of_bounds
 from pyro_devguide.model.dry_run import PlacedCall
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.initial import is_enumerated
-from pyro_devguide.model.layout import DATA, Layout, Plate, Site
+from pyro_devguide.model.layout import DATA, Layout, Site
 from pyro_devguide.model.supports import has_bounds, snapshot
+from pyro_devguide.model.survey import Plate, Surveyor
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import Request, gather, settle
-from pyro_devguide.placement.evidence import peel, rewrap, signature
+from pyro_devguide.placement.evidence import rewrap, signature
 from pyro_devguide.placement.place import Place, map_tensors, tensors_in
 
 
-class Recording(NamedTuple):
+class Prototype(NamedTuple):
     """One run of a model."""
 
     trace: Trace
@@ -36,47 +36,19 @@ class Recording(NamedTuple):
     names: set[str]
 
 
-class _PlateRecorder(Messenger):
-    """Sees the plates and names of all sites, including those that the model's handlers block."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.plates: dict[str, Plate] = {}
-        self.names: set[str] = set()
-        self.sequential: set[str] = set()
-
-    def _pyro_sample(self, msg: Any) -> None:
-        name, fn = msg["name"], msg["fn"]
-        self.names.add(name)
-        if site_is_subsample(msg):
-            explicit, device = msg["value"] is not None, torch.device(fn.device)
-            count = len(msg["value"]) if explicit else fn.subsample_size
-            count = None if count is None else int(count)
-            self.plates[name] = Plate(name, int(fn.size), None, count, explicit, device)
-        elif not msg["is_observed"]:
-            self.sequential.update(f.name for f in msg["cond_indep_stack"] if not f.vectorized)
-
-    def _pyro_subsample(self, msg: Any) -> None:
-        if msg["infer"].get("initial"):  # That was the guide, selecting from a starting value.
-            return
-        for frame in msg["cond_indep_stack"]:
-            if (plate := self.plates.get(frame.name)) is not None:
-                self.plates[frame.name] = dataclasses.replace(plate, selects_data=True)
-
-
-def record(
+def trace_prototype(
     model: Callable[..., Any],
     hide_fn: Callable[[Any], bool],
     args: Any,
     kwargs: Any,
     choice: Request | Ambient,
-) -> tuple[Ambient, Recording]:
+) -> tuple[Ambient, Prototype]:
     """Trace the sites that ``hide_fn`` leaves, in the given place or the best one that works."""
     handlers, inner = peel(model)
 
     def run(ambient: Ambient, witness: Messenger | None, whole: Container[str]) -> Any:
-        recorder = _PlateRecorder()
-        watched = rewrap([*handlers, recorder], inner)
+        surveyor = Surveyor()
+        watched = rewrap([*handlers, surveyor], inner)
         with (
             full_plates(whole) if whole else nullcontext(),
             poutine.block(),
@@ -84,17 +56,17 @@ def record(
             poutine.block(hide_fn=hide_fn),
         ):
             ambient.run(watched, args, kwargs, witness)
-        return tracer.trace, recorder
+        return tracer.trace, surveyor
 
-    def trial(ambient: Ambient, witness: Messenger | None) -> Recording:
-        trace, recorder = run(ambient, witness, ())
-        plates = recorder.plates
+    def trial(ambient: Ambient, witness: Messenger | None) -> Prototype:
+        trace, surveyor = run(ambient, witness, ())
+        plates = surveyor.plates
         # Each turn of a sequential plate has sites of its own, and all of them need parameters.
         skipping: dict[str, Plate] = {}
         while found := {
             name: plate
-            for name, plate in recorder.plates.items()
-            if name in recorder.sequential and plate.subsamples and name not in skipping
+            for name, plate in surveyor.plates.items()
+            if name in surveyor.sequential and plate.subsamples and name not in skipping
         }:
             for plate in found.values():
                 if plate.explicit and plate.subsample_size != plate.size:
@@ -104,9 +76,9 @@ def record(
                         "arguments for all rows, or use subsample_size=."
                     )
             skipping |= found
-            trace, recorder = run(ambient, None, skipping)
-            plates = recorder.plates | skipping
-        return Recording(trace, plates, recorder.names)
+            trace, surveyor = run(ambient, None, skipping)
+            plates = surveyor.plates | skipping
+        return Prototype(trace, plates, surveyor.names)
 
     if isinstance(choice, Ambient):
         return choice, trial(choice, None)
@@ -114,14 +86,14 @@ def record(
 
 
 def lay_out(
-    recording: Recording,
+    prototype: Prototype,
     call: PlacedCall,
     transform_for: Callable[[Any], Transform],
     keys: Keys,
     omit_enumerated: bool,
 ) -> Layout:
-    """Build the layout of a recording, and leave its trace detached and without omitted sites."""
-    trace: Any = recording.trace
+    """Build the layout of a prototype, and leave its trace detached and without omitted sites."""
+    trace: Any = prototype.trace
     sites, enumerated = {}, []
     plates: dict[str, Plate] = {}
     for name, msg in list(trace.nodes.items()):
@@ -134,15 +106,15 @@ def lay_out(
             trace.remove_node(name)
             continue
         for frame in msg["cond_indep_stack"]:
-            plate = recording.plates.get(
+            plate = prototype.plates.get(
                 frame.name, Plate(frame.name, None, None, None, False, None)
             )
             if frame.name not in plates and (frame.vectorized or plate.subsamples):
                 plates[frame.name] = dataclasses.replace(plate, dim=frame.dim)
         auxiliary = name + "_unconstrained"
-        while auxiliary in recording.names:
+        while auxiliary in prototype.names:
             auxiliary += "_"
-        recording.names.add(auxiliary)
+        prototype.names.add(auxiliary)
         sites[name] = _site(msg, keys[name], auxiliary, plates, call.ambient, transform_for)
     layout = Layout(sites, plates, tuple(enumerated), signature(call.args, call.kwargs))
     return _with_dependence(layout, call)

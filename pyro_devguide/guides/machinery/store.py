@@ -18,6 +18,7 @@ from pyro.params.param_store import param_with_module_name
 from torch.distributions import constraints
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pyro_devguide import _pyro
 from pyro_devguide.placement.evidence import SelfPlaced
 from pyro_devguide.placement.place import Place
 
@@ -54,16 +55,12 @@ def own_modules(guide: torch.nn.Module) -> Iterator[torch.nn.Module]:
         pending += [m for m in module.children() if not isinstance(m, SelfPlaced)]
 
 
-def _prefix(module: PyroModule) -> str:
-    return module._pyro_name and module._pyro_name + "."
-
-
 def slots(guide: PyroModule) -> Iterator[Slot]:
     """The guide's own parameters, under the names that Pyro gives them."""
     pending = [guide]
     while pending:
         module = pending.pop()
-        prefix, declared = _prefix(module), module._pyro_params
+        prefix, declared = _pyro.prefix_of(module), _pyro.declared_params(module)
         for attribute in module._parameters:
             stem = attribute.removesuffix("_unconstrained")
             if stem != attribute and stem in declared:
@@ -93,7 +90,7 @@ def refresh(guide: PyroModule, owner: Owner, claim: bool) -> None:
     """Take up values that the user has stored; with ``claim``, put all others back as well."""
     if not is_global():
         return
-    stored_params = pyro.get_param_store()._params
+    stored_params = _pyro.stored_tensors()
     for slot in slots(guide):
         stored = stored_params.get(slot.name)
         if stored is slot.tensor:
@@ -110,12 +107,12 @@ def refresh(guide: PyroModule, owner: Owner, claim: bool) -> None:
 @contextmanager
 def creating(guide: PyroModule, path: str, owner: Owner | None) -> Iterator[None]:
     """Surrounds the creation of one more parameter in a guide that is already running."""
-    store, name = pyro.get_param_store(), _prefix(guide) + path
-    if name in store and store._params[name] in _OWNERS:
+    store, name = pyro.get_param_store(), _pyro.prefix_of(guide) + path
+    if name in store and _pyro.stored_tensors()[name] in _OWNERS:
         del store[name]  # Pyro would hand over the other guide's tensor itself.
     yield
     if owner is not None and name in store:
-        _OWNERS[store._params[name]] = owner
+        _OWNERS[_pyro.stored_tensors()[name]] = owner
 
 
 def mark(guide: PyroModule, owner: Owner) -> None:
@@ -130,13 +127,8 @@ def _replace(slot: Slot, source: torch.Tensor) -> None:
 
 
 def _put(slot: Slot, owner: Owner) -> None:
-    store, tensor = pyro.get_param_store(), slot.tensor
-    if slot.name in store:
-        store._param_to_name.pop(store._params[slot.name], None)
-    store._params[slot.name] = tensor
-    store._constraints[slot.name] = slot.constraint
-    store._param_to_name[tensor] = slot.name
-    _OWNERS[tensor] = owner
+    _pyro.put_param(slot.name, slot.tensor, slot.constraint)
+    _OWNERS[slot.tensor] = owner
 
 
 def _check_shape(slot: Slot, stored: torch.Tensor) -> None:
@@ -154,28 +146,25 @@ class Stash:
     def __init__(self, guide: PyroModule, lazy_groups: Iterable[str]) -> None:
         store = pyro.get_param_store()
         nested = tuple(
-            _prefix(module)
+            _pyro.prefix_of(module)
             for module in guide.modules()
             if module is not guide
             and isinstance(module, PyroModule)
             and isinstance(module, SelfPlaced)
         )
-        prefixes = _prefix(guide) or tuple(group + "." for group in lazy_groups)
+        prefixes = _pyro.prefix_of(guide) or tuple(group + "." for group in lazy_groups)
         existing = {slot.name for slot in slots(guide)}
         names = [
             name
             for name in store
             if name in existing or (name.startswith(prefixes) and not name.startswith(nested))
         ]
-        self.params = {name: store._params.pop(name) for name in names}
-        self.constraints = {name: store._constraints.pop(name) for name in names}
-        for tensor in self.params.values():
-            store._param_to_name.pop(tensor, None)
+        self.entries = {name: _pyro.pop_param(name) for name in names}
 
     def copy_into(self, guide: PyroModule) -> None:
         """Start from the stored values, as Pyro's guides do."""
         for slot in slots(guide):
-            stored = self.params.get(slot.name)
+            stored, _ = self.entries.get(slot.name, (None, None))
             if stored is None or (stored in _OWNERS and stored.shape != slot.tensor.shape):
                 continue
             _check_shape(slot, stored)
@@ -184,11 +173,6 @@ class Stash:
 
     def put_back(self, unless: Container[str] = ()) -> None:
         """Return the entries to the store."""
-        store = pyro.get_param_store()
-        names = [name for name in self.params if name not in unless]
-        store.set_state(
-            {
-                "params": {name: self.params[name] for name in names},
-                "constraints": {name: self.constraints[name] for name in names},
-            }
-        )
+        for name, entry in self.entries.items():
+            if name not in unless:
+                _pyro.put_param(name, *entry)

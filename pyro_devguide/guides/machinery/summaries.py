@@ -13,7 +13,7 @@ from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 from torch.overrides import TorchFunctionMode
 
-from pyro_devguide.model.full_plates import full_plates
+from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import FAULTS
 from pyro_devguide.placement.place import Place

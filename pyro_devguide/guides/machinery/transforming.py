@@ -10,6 +10,7 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide.utils import helpful_support_errors
 
+from pyro_devguide import _pyro
 from pyro_devguide.guides.base import AutoGuide
 from pyro_devguide.guides.machinery import summaries
 from pyro_devguide.guides.machinery.plates import visited_sites, within
@@ -35,16 +36,12 @@ class TransformingGuide(AutoGuide):
     def _set_up(self, args: Any, kwargs: Any) -> None:
         if self.prototype_trace is not None:
             return
-        # Outside the context that a list has opened, new parameters do not pass through the store.
-        context = self._pyro_context
-        active, context.active = context.active, 0
         try:
-            self._setup_prototype(*args, **kwargs)
+            with _pyro.outside_calls(self):  # A list of guides may have opened one.
+                self._setup_prototype(*args, **kwargs)
         except BaseException:
             self.prototype_trace = self._layout = self._ambient = None
             raise
-        finally:
-            context.active = active
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         AutoGuide._setup_prototype(self, *args, **kwargs)

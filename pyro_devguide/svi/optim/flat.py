@@ -11,11 +11,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import pyro
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.capture.batch.inputs import Bundle
 from pyro_devguide.capture.guards.watch import MemoryGuard, Slot
 from pyro_devguide.svi.optim.groups import ParameterGroup, Settings
@@ -66,7 +66,7 @@ def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | Non
     if type(optim) is not PyroOptim or optim.pt_optim_constructor not in RULES or not parameters:
         return None
     for parameter in parameters:
-        optimizer = _optimizer_of(parameter, optim)
+        optimizer = _pyro.optimizer_of(parameter, optim)
         numbers = (optimizer.param_groups[0]["lr"], *optimizer.param_groups[0].get("betas", ()))
         if parameter.is_complex() or any(isinstance(number, Tensor) for number in numbers):
             return None
@@ -75,17 +75,6 @@ def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | Non
     if not isinstance(optim.optim_objs, _Lent):
         optim.optim_objs = _Lent(optim.optim_objs, _Loan())
     return FlatOptim(optim, parameters)
-
-
-def _optimizer_of(parameter: Tensor, optim: PyroOptim) -> Any:
-    """Set up a new parameter as ``optim`` would in its first step."""
-    if parameter not in optim.optim_objs:
-        optimizer = optim.optim_objs[parameter] = optim._get_optim(parameter)
-        optim.grad_clip[parameter] = optim._get_grad_clip(parameter)  # type: ignore[arg-type]
-        name = pyro.get_param_store().param_name(parameter)
-        if (saved := optim._state_waiting_to_be_consumed.pop(name, None)) is not None:
-            optimizer.load_state_dict(saved)
-    return optim.optim_objs[parameter]
 
 
 def _watch(groups: list[dict], loan: _Loan) -> bool:
@@ -104,7 +93,7 @@ class FlatOptim:
         self._lent: _Lent = optim.optim_objs  # type: ignore[assignment]
         self._loan = self._lent.loan
         self._optimizers = {p: self._lent[p] for p in parameters}
-        self._limits = {p: optim._get_grad_clip_args(p) or {} for p in parameters}  # type: ignore[arg-type]
+        self._limits = {p: _pyro.clip_args_of(p, optim) for p in parameters}
         alike: dict[Settings, list[Tensor]] = defaultdict(list)
         for p in parameters:
             alike[self._settings(p)].append(p)

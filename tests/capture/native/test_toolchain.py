@@ -115,7 +115,7 @@ def test_a_cache_that_has_become_read_only(cache, monkeypatch):
         raise PermissionError
 
     answer(9)
-    monkeypatch.setattr(store.tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(store.files, "replacing", refuse)
     monkeypatch.setattr(store.os, "utime", refuse)
     assert [answer(9), answer(10)] == [9, 10]
 

@@ -10,11 +10,12 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from pyro_devguide import files
 
 LARGEST = 64 << 20  # Bytes in all. Past this, the entries that were used longest ago are removed.
 _FORMAT = "native-1"
@@ -64,20 +65,19 @@ def _name(key: str, library: Path) -> str:
 
 def _keep(built: Path, entry: Path) -> Path:
     _make_room(entry.parent, LARGEST - built.stat().st_size)
-    descriptor, partial = tempfile.mkstemp(suffix=".partial", dir=entry.parent)
-    with os.fdopen(descriptor, "wb") as copy, built.open("rb") as original:
-        shutil.copyfileobj(original, copy)
-    os.replace(partial, entry)
+    with files.replacing(entry) as copy:
+        os.fchmod(copy.fileno(), 0o600)
+        copy.write(built.read_bytes())
     return entry
 
 
 def _make_room(folder: Path, allowed: int) -> None:
     """Files that a killed writer left behind go the same way as old entries."""
-    files = []
+    found = []
     for file in os.scandir(folder):
         with suppress(OSError):
-            files.append((file.stat().st_mtime, file.stat().st_size, file.path))
-    for _, size, path in sorted(files, reverse=True):
+            found.append((file.stat().st_mtime, file.stat().st_size, file.path))
+    for _, size, path in sorted(found, reverse=True):
         allowed -= size
         if allowed < 0:
             with suppress(OSError):

@@ -1,0 +1,149 @@
+"""Every private name of Pyro's that the package calls or reads, under a public one.
+
+If a release of Pyro moves one, this is the file to change. Hooks that our subclasses override, such
+as a guide's ``_setup_prototype`` or a handler's ``_pyro_sample``, stay with those classes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+from pyro.infer.traceenum_elbo import _compute_dice_elbo as dice_elbo
+from pyro.infer.traceenum_elbo import _compute_model_factors as model_factors
+from pyro.nn import PyroModule
+from pyro.optim import PyroOptim
+from pyro.poutine.messenger import Messenger, _context_wrap
+from pyro.poutine.messenger import _bound_partial as BoundPartial
+from pyro.poutine.runtime import _PYRO_STACK as HANDLERS
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from torch import Tensor
+
+__all__ = ["HANDLERS", "BoundPartial", "dice_elbo", "model_factors"]
+
+
+def switches() -> tuple[bool, ...]:
+    """The global settings that change what a model computes or checks."""
+    return (
+        pyro.infer.util._VALIDATION_ENABLED,
+        pyro.poutine.util._VALIDATION_ENABLED,
+        pyro.nn.module._MODULE_LOCAL_PARAMS,
+    )
+
+
+def peel(fn: Any) -> tuple[list[Messenger], Any]:
+    """Split ``handler(handler(inner))`` into its handlers, outermost first, and ``inner``."""
+    handlers = []
+    while isinstance(fn, BoundPartial) and getattr(fn.func, "func", None) is _context_wrap:
+        handler, fn = fn.func.args  # type: ignore[attr-defined]
+        handlers.append(handler)
+    return handlers, fn
+
+
+@contextmanager
+def plates_resized(resize: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Within this block, a plate's ``subsample_size`` is ``resize(name, subsample_size)``.
+
+    No effect handler can do this, because a plate compares the indices that handlers return with
+    the ``subsample_size`` that it was given. So its one entry point is replaced for the block.
+    """
+    original = vars(SubsampleMessenger)["_subsample"]
+
+    def subsample(name: str, size: Any, subsample_size: Any, *rest: Any) -> Any:
+        return original(name, size, resize(name, subsample_size), *rest)
+
+    SubsampleMessenger._subsample = staticmethod(subsample)  # type: ignore
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = original  # type: ignore[method-assign]
+
+
+def packed_dims(factor: Any) -> str:
+    """The letters that name the dimensions of one of `model_factors`."""
+    return factor._pyro_dims
+
+
+def mask_of(masked: Any) -> Tensor | bool:
+    return masked._mask
+
+
+def is_custom_init(value: Any) -> bool:
+    """Whether a starting value is the user's, and not an ``init_loc_fn``'s fallback."""
+    return getattr(value, "_pyro_custom_init", True)
+
+
+def mark_init(value: Any, is_custom: bool) -> None:
+    value._pyro_custom_init = is_custom
+
+
+# The param store
+
+
+def stored_tensors() -> dict[str, Tensor]:
+    """The store's own table of unconstrained tensors."""
+    return pyro.get_param_store()._params
+
+
+def put_param(name: str, unconstrained: Tensor, constraint: Any) -> None:
+    """Store this very tensor, where ``store[name] = value`` would make another."""
+    store = pyro.get_param_store()
+    if name in store:
+        store._param_to_name.pop(store._params[name], None)
+    store._params[name], store._constraints[name] = unconstrained, constraint
+    store._param_to_name[unconstrained] = name
+
+
+def pop_param(name: str) -> tuple[Tensor, Any]:
+    store = pyro.get_param_store()
+    store._param_to_name.pop(store._params[name], None)
+    return store._params.pop(name), store._constraints.pop(name)
+
+
+# Modules
+
+
+def prefix_of(module: PyroModule) -> str:
+    """What the store's names for a module's parameters begin with."""
+    return module._pyro_name and module._pyro_name + "."
+
+
+def declared_params(module: PyroModule) -> dict[str, tuple[Any, int | None]]:
+    """The constraint and ``event_dim`` of each ``PyroParam``."""
+    return vars(module).get("_pyro_params", {})  # There is none while it is being built.
+
+
+@contextmanager
+def outside_calls(module: PyroModule) -> Iterator[None]:
+    """As if no call of ``module`` were open, so that new parameters bypass the store."""
+    context = module._pyro_context
+    active, context.active = context.active, 0
+    try:
+        yield
+    finally:
+        context.active = active
+
+
+# Optimisers
+
+
+def optimizer_of(parameter: Tensor, optim: PyroOptim) -> Any:
+    """The torch optimiser of one parameter, set up if need be as by a first step."""
+    if parameter not in optim.optim_objs:
+        optimizer = optim.optim_objs[parameter] = optim._get_optim(parameter)
+        optim.grad_clip[parameter] = optim._get_grad_clip(parameter)  # type: ignore[arg-type]
+        name = pyro.get_param_store().param_name(parameter)
+        if (saved := waiting_states(optim).pop(name, None)) is not None:
+            optimizer.load_state_dict(saved)
+    return optim.optim_objs[parameter]
+
+
+def clip_args_of(parameter: Tensor, optim: PyroOptim) -> dict:
+    return optim._get_grad_clip_args(parameter) or {}  # type: ignore[arg-type]
+
+
+def waiting_states(optim: PyroOptim) -> dict:
+    """States that were loaded, for parameters that have taken no step since."""
+    return optim._state_waiting_to_be_consumed

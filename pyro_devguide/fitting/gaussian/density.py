@@ -1,0 +1,122 @@
+"""The log density as `fit` trains on it: on a sample of the rows, or on one rank's share."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+
+import torch
+from pyro import poutine
+from pyro.infer.autoguide.initialization import init_to_sample
+from torch import Tensor
+
+from pyro_devguide.calls import Call, Program
+from pyro_devguide.data.sources import Data, Part
+from pyro_devguide.errors import INVALID
+from pyro_devguide.model.handlers import Collect
+from pyro_devguide.placement.choice import Request
+from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.posterior.sweep import watched
+from pyro_devguide.posterior.unpacker import Unpacker
+from pyro_devguide.posterior.vectorized import Vectorized, elements_saved, voided
+from pyro_devguide.rng import private_rng
+
+_MOST_PARTS = 8
+_MANY_SITES = 2000
+
+
+class TrainingDensity(LogDensity):
+    """Calling it covers at most a few minibatches. No guards watch the model during a fit.
+
+    Args:
+        request: The device and dtype that the user's guide asks for.
+        init: An ``init_loc_fn`` for the first guess.
+    """
+
+    def __init__(self, data: Data, request: Request, init: Program) -> None:
+        self._lay_out(data, request, init)
+        self.data, self.unpacker, self._watched = data, self._unpacker, 0
+        sample = list(itertools.islice(data.parts(), _MOST_PARTS))
+        coverage = sum(part.weight for part in sample)
+        self.sample = [Part(weight / coverage, part) for weight, part in sample]
+        self.complete = data.sweepable and data.part_count <= _MOST_PARTS
+        """Whether calling this object covers all the data, rather than a fixed sample of it."""
+        self.guesses = self._guesses(request)
+        """Eight points to search from, the most promising first."""
+        self.elements = self._elements = self.size + self._validate()
+
+    @property
+    def recordable(self) -> bool:
+        return self._runs.recordable
+
+    def share(self) -> TrainingDensity:
+        """The same on this rank's rows. Calling it gives a term, which the ranks must add up."""
+        data, sharding = self.data, self.data.sharding
+        share = self if sharding is None else copy.copy(self)
+        if sharding is not None:
+            share._programs, share.sample = sharding.wrap(*self._programs), []
+            share._runs = Vectorized(share._run, independent=False, recordable=data.recordable)
+            for weight, part in self.sample:
+                with data.bind(part) as call:
+                    plan = sharding.plan(*self._programs, call)
+                share.sample.append(Part(weight * plan.share.weight, part))
+        share._runs.prepare([self.guesses[0]], self.sample[0].tensors)
+        return share
+
+    def on_part(self, points: Tensor, part: Sequence[Tensor]) -> list[Tensor]:
+        """Each row's density, or NaN if it has none, and its watched values."""
+        return self._on_part(points, part, (self._watched,))
+
+    def in_step(self, points: Tensor, call: Call) -> Tensor:
+        """Each row's density on the next minibatch, as a step that is being recorded needs it."""
+        part = self.data.next_part()
+        if self.data.fixed_call and self.recordable:
+            (log_p, _), valid = self._runs(len(points), [points], part)
+            return voided(log_p, valid)
+        with poutine.block(hide_types=["sample"]), self.data.bind(part):
+            return torch.stack([self._at(point, call) for point in points])
+
+    def _guesses(self, request: Request) -> Tensor:
+        centre = self.unpacker.start()
+        jitter = 4 * torch.rand_like(centre.expand(7, -1)) - 2
+        drawn = centre + jitter[0]
+        if len(self.data.survey.sites) < _MANY_SITES:
+            with suppress(*INVALID):
+                drawn = Unpacker.of(self.data, request, init_to_sample).start()
+        # Exact symmetry between, say, a mixture's components would be a saddle point.
+        first = [centre + 0.001 * jitter[1], 0.05 * jitter[2]]
+        wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]
+        return torch.stack(first + wider)
+
+    def _validate(self) -> int:
+        """Run the model at the first guess where it has a density, and count the elements."""
+        errors = []
+        for point in self.guesses:
+            try:
+                with poutine.block():
+                    inputs = point.clone().requires_grad_(), *self.sample[0].tensors
+                    return elements_saved(partial(self._run, *inputs))
+            except INVALID as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _follow_changes(self) -> None:
+        pass
+
+    def _parts(self) -> list[Part]:
+        return self.sample
+
+    def _summed(self, evaluate: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> list[Tensor]:
+        # A model's own noise, such as dropout's, would leave the ranks' generators out of step.
+        with private_rng(*self.data.survey.devices) if self.data.sharding else nullcontext():
+            return super()._summed(evaluate)
+
+    def _run(self, point: Tensor, *part: Tensor) -> Sequence[Tensor]:
+        with Collect() as found:
+            (log_p,) = super()._run(point, *part)
+        values = watched(self.data, found.values).detach()
+        self._watched = len(values)
+        return log_p, values

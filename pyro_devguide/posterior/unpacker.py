@@ -1,0 +1,129 @@
+"""Maps between one unconstrained vector and the values of a model's sites."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyro_devguide.calls import Call, Program
+from pyro_devguide.data.sources import Data
+from pyro_devguide.errors import INVALID
+from pyro_devguide.guides import AutoContinuous
+from pyro_devguide.model.handlers import Hold, Values, full_plates
+from pyro_devguide.model.supports import bijection
+from pyro_devguide.model.survey import init_to_origin
+from pyro_devguide.placement.choice import Request
+from pyro_devguide.rng import borrowed_generators
+
+_MOST_NAMES = 10
+
+
+class Unpacker(AutoContinuous):
+    """A guide with no parameters, which gives the sites their shares of a vector.
+
+    The vector is ``point`` if that is set, else a draw from ``posterior()``. Going through a guide
+    keeps constraints, plates and placement as they are in every other guide.
+    """
+
+    point: Tensor | None = None
+    posterior: Callable[[], Any] | None = None
+
+    @classmethod
+    def of(cls, data: Data, request: Request, init: Program) -> Unpacker:
+        """``init`` is an ``init_loc_fn`` for `start`, if the model runs with it."""
+
+        def tolerant(site: Any) -> Tensor:
+            try:
+                return init(site)
+            except NotImplementedError:  # An improper prior has no draws.
+                return init_to_origin(site)
+
+        try:
+            with poutine.block(), pyro.validation_enabled(False):
+                unpacker = cls(data.model, tolerant, device=request.device, dtype=request.dtype)
+                return unpacker.initialize(*data.call[0], **data.call[1])
+        except INVALID:
+            if init is data.survey.init:
+                raise
+        return cls.of(data, request, data.survey.init)
+
+    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.point is not None:
+            return self.point
+        if self.posterior is None:
+            return self._init_loc()
+        return pyro.sample("dg.fit.latent", self.posterior(), infer={"is_auxiliary": True})
+
+    def start(self) -> Tensor:
+        return self._init_loc().detach().nan_to_num(0.0, 0.0, 0.0)
+
+    def contents(self) -> str:
+        sites = list(self._layout.sites.values())
+        shown = [f"{site.name!r} ({site.initial.numel()})" for site in sites[:_MOST_NAMES]]
+        return ", ".join(shown + ["..."] * (len(sites) > _MOST_NAMES))
+
+    def constrain(self, points: Tensor, call: Call) -> Values:
+        """Each site's values at the rows of ``points``, over all the rows of its plates."""
+        layout = self._layout
+        if not self._moving(layout.sites, *call):
+            return {n: layout.sites[n].constrain(x) for n, x in layout.split(points).items()}
+        rows = []
+        with full_plates(), self._taking_all_rows(), borrowed_generators():
+            for pieces in map(layout.split, points):
+                sites = self._summary_sites(pieces, *call)
+                rows.append({name: sites[name].constrain(x) for name, x in pieces.items()})
+        return {name: torch.stack([row[name] for row in rows]) for name in layout.sites}
+
+    def unconstrain(self, given: Mapping[str, Any], call: Call) -> Tensor:
+        layout = self._layout
+        for name in sorted(given.keys() ^ layout.sites.keys()):
+            problem = "is not a continuous latent site" if name in given else "needs a value"
+            raise ValueError(f"Site {name!r} {problem}. The vector holds {self.contents()}.")
+        values, batch = {}, None
+        for name, site in layout.sites.items():
+            values[name] = value = site.place.working.move(torch.as_tensor(given[name]))
+            shape = site.transform.forward_shape(site.initial.shape)
+            batch = value.shape[: value.dim() - len(shape)][:1] if batch is None else batch
+            if value.shape != (*batch, *shape):
+                raise ValueError(
+                    f"Site {name!r} needs shape {(*batch, *shape)}, not {tuple(value.shape)}."
+                )
+        if not self._moving(layout.sites, *call):
+            return self._packed(values, {n: s.support for n, s in layout.sites.items()}, batch)
+        rows = (
+            [{n: v[i] for n, v in values.items()} for i in range(batch[0])] if batch else [values]
+        )
+        points = [self._packed(row, self._supports(row, call), ()) for row in rows]
+        return torch.stack(points) if batch else points[0]
+
+    def _supports(self, values: Values, call: Call) -> dict[str, Any]:
+        held = _Supports(values)
+        with full_plates(), borrowed_generators():
+            self._call_of(*self._all_rows(*call)).dry_run(held)
+        return held.supports
+
+    def _packed(self, values: Values, supports: Mapping[str, Any], batch: Any) -> Tensor:
+        pieces = []
+        for name, value in values.items():
+            if not supports[name].check(value).all():
+                raise ValueError(f"The value of site {name!r} is outside {supports[name]}.")
+            piece = bijection(supports[name]).inv(value).reshape(*batch, -1)
+            pieces.append(self._layout.place.move(piece))
+        return torch.cat(pieces, -1)
+
+
+class _Supports(Hold):
+    """Notes the supports that the sites have, given the values of those before them."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__(values)
+        self.supports: dict[str, Any] = {}
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if msg["name"] in self.values:
+            self.supports[msg["name"]] = msg["fn"].support
