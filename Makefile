@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed
 	$(BIN)/pyro-devguide run configs/eight_schools.yaml --overwrite
@@ -15,6 +15,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/installed-for-docs
+	$(BIN)/mkdocs build
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -25,3 +28,8 @@ $(BIN)/pip:
 .venv/installed-for-tests: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test]"
 	touch $@ .venv/installed
+
+# The reference is read from the source, so this needs no torch.
+.venv/installed-for-docs: | $(BIN)/pip
+	$(BIN)/pip install --quiet "mkdocs>=1.6,<2" "mkdocstrings-python>=1.16"
+	touch $@

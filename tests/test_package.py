@@ -1,6 +1,8 @@
 """The package as a whole: its layers, its import, and the code in its documentation."""
 
 import ast
+import doctest
+import graphlib
 import re
 import subprocess
 import sys
@@ -12,7 +14,14 @@ import pytest
 import pyro_devguide as dg
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["runner", "fitting", "svi", "parallel", "elbo", "guides", "capture", "ops", "placement"]
+PACKAGE = ROOT / "pyro_devguide"
+LAYERS = ["runner", "fitting", "posterior", "data", "svi", "parallel", "elbo", "guides", "model"]
+LAYERS += ["capture", "ops", "placement"]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+OURS = [name for name in dg.__all__ if getattr(dg, name).__module__.startswith("pyro_devguide")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -39,9 +48,49 @@ def test_imports_point_down(layer):
     assert [(f.name, m) for f in files for m in imports(f) if f"{m}.".startswith(forbidden)] == []
 
 
-@pytest.mark.parametrize("module", ["calls.py", "errors.py"])
+@pytest.mark.parametrize("module", ["calls", "errors", "files", "rng", "_pyro"])
 def test_shared_modules_import_no_layer(module):
-    assert [m for m in imports(ROOT / "pyro_devguide" / module) if m.startswith("pyro")] == []
+    assert [m for m in imports(PACKAGE / f"{module}.py") if m.startswith("pyro_devguide")] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions, and those only for type checking, count too."""
+    graph = {
+        name: {m if m in MODULES else m.rpartition(".")[0] for m in imports(path)}
+        for name, path in MODULES.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("pyro_devguide.capture.ir.tape") < order.index("pyro_devguide.runner.cli")
+
+
+def test_pyros_private_names_are_used_in_one_file():
+    shim = ast.parse((PACKAGE / "_pyro.py").read_text())
+    private = {n.attr for n in ast.walk(shim) if isinstance(n, ast.Attribute) and n.attr[0] == "_"}
+    found = []
+    for path in set(MODULES.values()) - {PACKAGE / "_pyro.py"}:
+        found += [m for m in imports(path) if m.startswith("pyro.") and "._" in m]
+        attributes = (
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Attribute)
+        )
+        found += [(path.name, node.attr) for node in attributes if node.attr in private]
+    assert private and found == []
+
+
+@pytest.mark.parametrize("name", [n for n in OURS if not re.match("Jit.*[^e]_ELBO|.*Warning", n)])
+def test_docstring_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "examples"}
+    exec(snippets(ROOT / "docs/api.md")[0], namespace)
+    examples = doctest.DocTestParser().get_doctest(
+        getattr(dg, name).__doc__, namespace, name, None, 0
+    )
+    failed, tried = doctest.DocTestRunner().run(examples)
+    assert tried and not failed
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: pyro_devguide\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(OURS)
 
 
 def test_source_files_that_the_docs_name_exist():
@@ -71,7 +120,6 @@ print(sorted(heavy & (set(sys.modules) - loaded)))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # Torch 2.11 says so regardless.
-@pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

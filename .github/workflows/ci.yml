@@ -20,3 +20,4 @@ jobs:
           cache: pip
           cache-dependency-path: setup.cfg
       - run: .ci/run
+      - run: make docs

@@ -78,6 +78,14 @@ def add_cost(name: str, tensor: Tensor | float) -> None:
 
     The cost is a site: its name must be unique, plates broadcast and scale it, and masks apply.
     Outside inference it does nothing.
+
+    Args:
+        name: The cost's site name.
+        tensor: Its terms.
+
+    Examples:
+        >>> dg.surrogate_loss(lambda: dg.add_cost("penalty", y.square()))
+        tensor(21.)
     """
     if isinstance(tensor, int | float):
         tensor = torch.tensor(float(tensor))

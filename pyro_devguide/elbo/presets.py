@@ -13,11 +13,21 @@ from pyro_devguide.placement import placed_pair
 
 
 class Trace_ELBO(SurrogateELBO):
-    """``SurrogateELBO`` as it is. Discrete sites get the lower variance of ``TraceGraph_ELBO``."""
+    """``SurrogateELBO`` as it is. Discrete sites get the lower variance of ``TraceGraph_ELBO``.
+
+    Examples:
+        >>> dg.Trace_ELBO().loss(model, dg.AutoNormal(model), y) > 0
+        True
+    """
 
 
 class TraceGraph_ELBO(SurrogateELBO):
-    """``SurrogateELBO`` as it is: it always weights a site by its downstream costs alone."""
+    """``SurrogateELBO`` as it is: it always weights a site by its downstream costs alone.
+
+    Examples:
+        >>> dg.TraceGraph_ELBO().loss(model, dg.AutoNormal(model), y) > 0
+        True
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,14 +37,29 @@ class TraceGraph_ELBO(SurrogateELBO):
 
 
 class TraceMeanField_ELBO(SurrogateELBO):
-    """``SurrogateELBO`` with ``analytic_kl=True``."""
+    """``SurrogateELBO`` with ``analytic_kl=True``.
+
+    Examples:
+        >>> dg.TraceMeanField_ELBO().loss(model, dg.AutoNormal(model), y) > 0
+        True
+    """
 
     def __init__(self, *args: Any, analytic_kl: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, analytic_kl=analytic_kl, **kwargs)
 
 
 class TraceEnum_ELBO(pyro.infer.TraceEnum_ELBO):
-    """Pyro's ``TraceEnum_ELBO``, with model and guide run on their data's device and dtype."""
+    """Pyro's ``TraceEnum_ELBO``, with model and guide run on their data's device and dtype.
+
+    The arguments are Pyro's.
+
+    Examples:
+        >>> def blend():
+        ...     side = pyro.sample("side", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        ...     pyro.sample("y", dist.Normal(2 * side - 1, 1.0), obs=torch.tensor(0.0))
+        >>> round(dg.TraceEnum_ELBO().loss(blend, lambda: None), 3)
+        1.419
+    """
 
     _nesting: Nesting | None = None
 

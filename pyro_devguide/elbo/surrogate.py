@@ -58,7 +58,7 @@ def _no_guide(*args: Any, **kwargs: Any) -> None:
 
 
 class SurrogateELBO(pyro.infer.ELBO):
-    r"""Minus the ELBO, :math:`E_q[\log q(z) - \log p(x, z)]`, plus any added costs.
+    """Minus the ELBO, ``E_q[log q(z) - log p(x, z)]``, plus any added costs.
 
     It takes the arguments of Pyro's ``ELBO``, and these by keyword. A guide site's ``infer`` dict
     overrides the first four.
@@ -72,9 +72,9 @@ class SurrogateELBO(pyro.infer.ELBO):
         sticking_the_landing: Whether to drop the part of the entropy's gradient whose mean is zero.
         analytic_kl: Whether to use closed-form KL divergences where they exist and are valid.
 
-    Example:
-        >>> elbo = SurrogateELBO(num_particles=4, baseline="leave_one_out")
-        >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), elbo)  # doctest: +SKIP
+    Examples:
+        >>> elbo = dg.SurrogateELBO(num_particles=4, baseline="leave_one_out")
+        >>> elbo.differentiable_loss(model, dg.AutoNormal(model), y).backward()
     """
 
     def __init__(
@@ -246,15 +246,17 @@ class SurrogateELBO(pyro.infer.ELBO):
 
 
 def surrogate_loss(program: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
-    r"""Run ``program(*args, **kwargs)``, which samples and calls ``add_cost``.
+    """Run ``program(*args, **kwargs)``, which samples and calls `add_cost`.
 
-    The result's value is the total cost :math:`c`, and its gradient estimates :math:`\nabla E[c]`.
-    For particles and other defaults, use ``SurrogateELBO(...).surrogate_loss``.
+    For particles and other options, use ``SurrogateELBO(...).surrogate_loss``.
 
-    Example:
+    Returns:
+        The total cost ``c``, with a gradient that estimates that of ``E[c]``.
+
+    Examples:
         >>> p = torch.tensor(0.5, requires_grad=True)
         >>> def program():
-        ...     add_cost("heads", pyro.sample("coin", pyro.distributions.Bernoulli(p)))
-        >>> surrogate_loss(program).backward()  # doctest: +SKIP
+        ...     dg.add_cost("heads", pyro.sample("coin", dist.Bernoulli(p)))
+        >>> dg.surrogate_loss(program).backward()
     """
     return SurrogateELBO().surrogate_loss(program, *args, **kwargs)

@@ -1,8 +1,7 @@
 """``fit`` and its result.
 
-``api`` ties the parts together. ``data`` and ``minibatch`` feed the steps; ``start`` finds where
-a ``trainer`` begins; ``run`` takes steps until ``schedule`` is content with what ``monitor`` sees;
-``diagnostics`` checks the guide, and ``result`` draws from it through ``sampler``.
+`api` ties the parts together. `choice` picks a trainer, the one in `gaussian` where it can; `loop`
+takes its steps until they settle; `diagnostics` checks the guide, and `result` draws from it.
 """
 
 from pyro_devguide.errors import FitWarning

@@ -75,6 +75,14 @@ def fit(
         resume: a result, its state or its file, from a call with the same other arguments.
         seed: reproduces the fit and its draws. ``None`` takes one from torch's generator.
         progress: whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        The posterior, its checks, and ways to draw from it.
+
+    Examples:
+        >>> result = dg.fit(model, y)
+        >>> result.reliable, round(result.guide.median(y)["mean"].item(), 2)
+        (True, 1.75)
     """
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     _check_types(model, guide, elbo, optimizer)
@@ -130,7 +138,22 @@ def fit(
 def load_fit(
     path: str | os.PathLike[str], model: Callable[..., Any], /, *args: Any, **options: Any
 ) -> FitResult:
-    """Open a result that ``FitResult.save`` wrote, given the arguments of its ``fit``."""
+    """Open a result that ``FitResult.save`` wrote, given the arguments of its ``fit``.
+
+    Args:
+        path: The file.
+        model: The model that was fitted.
+        *args: Its arguments.
+        **options: The other options of that `fit`.
+
+    Returns:
+        The result as it was saved.
+
+    Examples:
+        >>> dg.fit(model, y).save("fit.pt")
+        >>> dg.load_fit("fit.pt", model, y).reliable
+        True
+    """
     state = checkpoint.unpack(path)
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
     options.pop("shard", None)  # No other rank need be there.

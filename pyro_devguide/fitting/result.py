@@ -41,6 +41,11 @@ class FitResult:
         pareto_k: the tail shape of the importance weights. Below 0.7 the guide covers the
             posterior near it. NaN if it could not be computed.
         problems: why the fit is not reliable, and what to try.
+
+    Examples:
+        >>> result = dg.fit(model, y)
+        >>> result.draws(100)["mean"].shape, result.predictive(100)["y"].shape
+        (torch.Size([100]), torch.Size([100, 3]))
     """
 
     def __init__(
@@ -80,6 +85,11 @@ class FitResult:
         """Draw the latent and deterministic sites, each with shape ``(count, *site shape)``.
 
         Each call gives new draws, in a sequence set by the fit's seed, unless ``seed`` is given.
+
+        Args:
+            count: How many draws to make.
+            sites: The sites to return. By default, all.
+            seed: Makes the draws repeatable.
         """
         names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
         with self._drawing(count, seed):
@@ -97,6 +107,16 @@ class FitResult:
 
         With no arguments for the model, this replicates the fitted data. With new ones, an
         observation may be ``None``, and a latent site whose shape changes is drawn from its prior.
+
+        Args:
+            count: How many draws to make.
+            *args: New arguments for the model.
+            kwargs: New keyword arguments.
+            sites: The sites to return. By default, all.
+            seed: Makes the draws repeatable.
+
+        Returns:
+            Draws by site, each of shape ``(count, *site shape)``.
         """
         sampler, data = self._sampler, self._sampler.data
         with self._drawing(count, seed):

@@ -34,13 +34,20 @@ from pyro_devguide.rng import seed_rng
 
 
 class AutoGuide(Lifecycle, autoguide.AutoGuide):
-    """Pyro's ``AutoGuide``, placed where its model's tensors or data are.
+    """The base of guides that run ahead of their model, placed where its tensors or data are.
 
-    :param create_plates: Returns the guide's plates, given the model's arguments. Without it the
-        guide takes the rows that the model takes.
-    :param device: Puts every latent site on this device, whatever the model and data say.
-    :param dtype: Gives every continuous latent site this dtype. For half precision the
-        parameters stay in ``float32``.
+    Args:
+        model: A Pyro model.
+        create_plates: Returns the guide's plates, given the model's arguments. Without it the
+            guide takes the rows that the model takes.
+        device: Puts every latent site on this device, whatever the model and data say.
+        dtype: Gives every continuous latent site this dtype. For half precision the parameters
+            stay in ``float32``.
+
+    Examples:
+        >>> guide = dg.AutoNormal(model).initialize(y.double())
+        >>> guide.placements()["mean"].dtype
+        torch.float64
     """
 
     _layout: Any = None

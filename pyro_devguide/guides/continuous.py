@@ -21,7 +21,19 @@ class AutoContinuous(autoguide.AutoContinuous, TransformingGuide):
     """A joint distribution over all latent sites. Subclasses define ``get_posterior``.
 
     The vector covers every row of subsampled plates, and each step hands the model the rows of
-    its batch. See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    its batch.
+
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        init_loc_fn: Gives each site its starting value, as `init_to_median` does.
+
+    Examples:
+        >>> class AutoWide(dg.AutoContinuous):
+        ...     def get_posterior(self, *args):
+        ...         return dist.Normal(self._init_loc(), 10.0).to_event(1)
+        >>> list(AutoWide(model)(y))
+        ['mean']
     """
 
     median = TransformingGuide.median

@@ -24,7 +24,13 @@ _FAMILIES = (dist.Bernoulli, dist.Categorical, dist.OneHotCategorical)
 class AutoDiscreteParallel(autoguide.AutoDiscreteParallel, AutoGuide):
     """Learns the probabilities of each Bernoulli or categorical site, for ``TraceEnum_ELBO``.
 
-    See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    The arguments are those of `AutoGuide`.
+
+    Examples:
+        >>> def toss():
+        ...     pyro.sample("coin", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        >>> list(dg.AutoDiscreteParallel(toss)())
+        ['coin']
     """
 
     _omits_enumerated = False

@@ -19,7 +19,16 @@ from pyro_devguide.placement.place import Place
 class AutoNormalizingFlow(autoguide.AutoNormalizingFlow, AutoContinuous):
     """A standard normal pushed through ``init_transform_fn(latent_dim)``.
 
-    The transform is moved to the sites' place. See :class:`AutoContinuous` for the options.
+    The transform is moved to the sites' place.
+
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        init_transform_fn: Makes the flow, given the vector's length.
+
+    Examples:
+        >>> list(dg.AutoNormalizingFlow(model, dist.transforms.planar)(y))
+        ['mean']
     """
 
     def __init__(
@@ -61,7 +70,20 @@ class AutoNormalizingFlow(autoguide.AutoNormalizingFlow, AutoContinuous):
 
 
 class AutoIAFNormal(autoguide.AutoIAFNormal, AutoNormalizingFlow):
-    """An inverse autoregressive flow. See :class:`AutoContinuous` for the options."""
+    """An inverse autoregressive flow.
+
+    The other arguments are those of `AutoContinuous`.
+
+    Args:
+        hidden_dim: The sizes of each autoregressive network's hidden layers.
+        num_transforms: The number of networks.
+        **init_transform_kwargs: For Pyro's ``affine_autoregressive``.
+
+    Examples:
+        >>> pair = lambda: pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        >>> dg.AutoIAFNormal(pair, num_transforms=2)()["z"].shape
+        torch.Size([2])
+    """
 
     def __init__(
         self,

@@ -36,7 +36,16 @@ class _Backends(gaussian.AutoGaussianMeta):
 class AutoGaussian(autoguide.AutoGaussian, DependentGuide, metaclass=_Backends):  # type: ignore[metaclass]
     """Pyro's ``AutoGaussian``, with each site's parameters in that site's place.
 
-    See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        init_loc_fn: Gives each site its starting value, as `init_to_median` does.
+        init_scale: The first scale of each unconstrained value.
+        backend: ``"dense"``, or ``"funsor"`` if that package is installed.
+
+    Examples:
+        >>> list(dg.AutoGaussian(model)(y))
+        ['mean']
     """
 
     median = DependentGuide.median

@@ -60,7 +60,17 @@ class _Sites:
 class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metaclass]
     """Pyro's ``AutoMessenger``, which runs its model where the data is.
 
-    See :class:`AutoGuide` for ``device`` and ``dtype``.
+    ``model``, ``device`` and ``dtype`` are as for `AutoGuide`.
+
+    Args:
+        amortized_plates: Names of plates whose rows share their parameters.
+
+    Examples:
+        >>> class AutoPrior(dg.AutoMessenger):
+        ...     def get_posterior(self, name, prior):
+        ...         return prior
+        >>> "mean" in AutoPrior(model)(y)
+        True
     """
 
     _lazy_groups = ("locs", "scales", "weights")

@@ -21,9 +21,14 @@ from pyro_devguide.placement.wrappers import placed_pair
 
 
 class AutoLaplaceApproximation(autoguide.AutoLaplaceApproximation, AutoContinuous):
-    """Finds the mode in unconstrained space; :meth:`laplace_approximation` then adds its width.
+    """Finds the mode in unconstrained space; `laplace_approximation` then adds its width.
 
-    See :class:`AutoContinuous` for the options.
+    The arguments are those of `AutoContinuous`.
+
+    Examples:
+        >>> guide = dg.AutoLaplaceApproximation(model).initialize(y)
+        >>> guide.laplace_approximation(y).get_posterior().stddev.detach()
+        tensor([0.5000])
     """
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
@@ -37,7 +42,7 @@ class AutoLaplaceApproximation(autoguide.AutoLaplaceApproximation, AutoContinuou
         return True
 
     def laplace_approximation(self, *args: Any, **kwargs: Any) -> AutoMultivariateNormal:
-        r"""The normal with covariance :math:`(-\nabla^2 \log p(x, z))^{-1}`, over all the data."""
+        """The normal whose covariance is the inverse Hessian of ``-log p(x, z)`` on all data."""
         self._ready(args, kwargs)
         call = with_all_rows(self._call_of(args, kwargs), self._layout, None)
         mode = self.loc.detach().clone().requires_grad_()

@@ -24,7 +24,19 @@ def _no_median(*args: Any, **kwargs: Any) -> Values:
 
 
 class AutoCallable(autoguide.AutoCallable, AutoGuide):
-    """A hand-written guide as a part of an :class:`AutoGuideList`, run in the model's place."""
+    """A hand-written guide as a part of an `AutoGuideList`, run in the model's place.
+
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        guide: A function of the model's arguments, which returns its draws by name.
+        median: Such a function for their medians.
+
+    Examples:
+        >>> wide = lambda y: {"mean": pyro.sample("mean", dist.Normal(0.0, 9.0))}
+        >>> list(dg.AutoCallable(model, wide)(y))
+        ['mean']
+    """
 
     def __init__(
         self,
@@ -42,7 +54,13 @@ class AutoCallable(autoguide.AutoCallable, AutoGuide):
 class AutoGuideList(autoguide.AutoGuideList, AutoGuide):
     """Combines guides for disjoint sets of sites. Parts share the list's plates and place.
 
-    See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    The arguments are those of `AutoGuide`.
+
+    Examples:
+        >>> guide = dg.AutoGuideList(model)
+        >>> guide.append(dg.AutoDelta(pyro.poutine.block(model, expose=["mean"])))
+        >>> list(guide(y))
+        ['mean']
     """
 
     _omits_enumerated = False

@@ -27,7 +27,15 @@ from pyro_devguide.placement.place import tensors_in
 class AutoNormal(autoguide.AutoNormal, TransformingGuide):
     """An independent normal for each unconstrained element of each site.
 
-    See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        init_loc_fn: Gives each site its starting value, as `init_to_median` does.
+        init_scale: The first scale of each unconstrained value.
+
+    Examples:
+        >>> dg.AutoNormal(model).median(y)
+        {'mean': tensor(0.)}
     """
 
     median = TransformingGuide.median
@@ -92,7 +100,14 @@ class AutoNormal(autoguide.AutoNormal, TransformingGuide):
 class AutoDelta(autoguide.AutoDelta, TransformingGuide):
     """A point estimate of each site: the mode of the posterior in constrained space.
 
-    See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        init_loc_fn: Gives each site its starting value, as `init_to_median` does.
+
+    Examples:
+        >>> dg.AutoDelta(model, dg.init_to_value(values={"mean": 2.0})).median(y)
+        {'mean': tensor(2.)}
     """
 
     _transform_for = staticmethod(transform_to)

@@ -23,7 +23,15 @@ _TO_MEAN = autoguide.init_to_mean(fallback=autoguide.init_to_feasible)
 class AutoNormalMessenger(autoguide.AutoNormalMessenger, AutoMessenger):
     """A mean-field normal guide, which subclasses can override site by site.
 
-    See :class:`AutoGuide` for ``device`` and ``dtype``.
+    The other arguments are those of `AutoMessenger`.
+
+    Args:
+        init_loc_fn: Gives each site its starting value, as `init_to_median` does.
+        init_scale: The first scale of each unconstrained value.
+
+    Examples:
+        >>> dg.AutoNormalMessenger(model).median(y)["mean"].shape
+        torch.Size([])
     """
 
     def __init__(
@@ -89,7 +97,15 @@ class AutoHierarchicalNormalMessenger(
 ):
     """A normal guide whose mean at each site follows the prior's, given the sites upstream.
 
-    See :class:`AutoGuide` for ``device`` and ``dtype``.
+    The other arguments are those of `AutoNormalMessenger`.
+
+    Args:
+        init_weight: The first weight of the prior's mean.
+        hierarchical_sites: The sites whose means follow their priors. By default, all.
+
+    Examples:
+        >>> "mean" in dg.AutoHierarchicalNormalMessenger(model)(y)
+        True
     """
 
     def __init__(
@@ -142,7 +158,11 @@ class AutoHierarchicalNormalMessenger(
 class AutoRegressiveMessenger(autoguide.AutoRegressiveMessenger, AutoMessenger):
     """Each site's prior, given the sites upstream, shifted and scaled in unconstrained space.
 
-    See :class:`AutoGuide` for ``device`` and ``dtype``.
+    The arguments are those of `AutoNormalMessenger`.
+
+    Examples:
+        >>> "mean" in dg.AutoRegressiveMessenger(model)(y)
+        True
     """
 
     def __init__(

@@ -14,7 +14,17 @@ from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
 
 
 class AutoDiagonalNormal(autoguide.AutoDiagonalNormal, AutoContinuous):
-    """A normal with diagonal covariance. See :class:`AutoContinuous` for the options."""
+    """A normal with diagonal covariance.
+
+    The other arguments are those of `AutoContinuous`.
+
+    Args:
+        init_scale: The first scale of each unconstrained value.
+
+    Examples:
+        >>> dg.AutoDiagonalNormal(model).initialize(y).loc.shape
+        torch.Size([1])
+    """
 
     def __init__(
         self,
@@ -31,7 +41,17 @@ class AutoDiagonalNormal(autoguide.AutoDiagonalNormal, AutoContinuous):
 
 
 class AutoMultivariateNormal(autoguide.AutoMultivariateNormal, AutoContinuous):
-    """A normal with full covariance. See :class:`AutoContinuous` for the options."""
+    """A normal with full covariance.
+
+    The other arguments are those of `AutoContinuous`.
+
+    Args:
+        init_scale: The first scale of each unconstrained value.
+
+    Examples:
+        >>> dg.AutoMultivariateNormal(model).initialize(y).scale_tril.shape
+        torch.Size([1, 1])
+    """
 
     def __init__(
         self,
@@ -60,7 +80,18 @@ class AutoMultivariateNormal(autoguide.AutoMultivariateNormal, AutoContinuous):
 
 
 class AutoLowRankMultivariateNormal(autoguide.AutoLowRankMultivariateNormal, AutoContinuous):
-    """A normal with low-rank plus diagonal covariance. See :class:`AutoContinuous`."""
+    """A normal with low-rank plus diagonal covariance.
+
+    The other arguments are those of `AutoContinuous`.
+
+    Args:
+        init_scale: The first scale of each unconstrained value.
+        rank: By default, the square root of the vector's length.
+
+    Examples:
+        >>> dg.AutoLowRankMultivariateNormal(model, rank=1).initialize(y).cov_factor.shape
+        torch.Size([1, 1])
+    """
 
     def __init__(
         self,

@@ -23,6 +23,13 @@ class Predictive(pyro.infer.Predictive):
 
     A plate that subsamples latent sites is taken whole: otherwise the guide and the model would
     each draw rows of their own.
+
+    The arguments are Pyro's: ``model``, then ``posterior_samples`` or a ``guide`` for the latent
+    sites, ``num_samples``, ``return_sites`` and ``parallel``.
+
+    Examples:
+        >>> dg.Predictive(model, guide=dg.AutoNormal(model), num_samples=5)(y)["y"].shape
+        torch.Size([5, 3])
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

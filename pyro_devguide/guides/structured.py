@@ -23,7 +23,18 @@ from pyro_devguide.placement.place import Place
 class AutoStructured(autoguide.AutoStructured, DependentGuide):
     """Pyro's ``AutoStructured``, with each site's parameters in that site's place.
 
-    See :class:`AutoGuide` for ``create_plates``, ``device`` and ``dtype``.
+    The other arguments are those of `AutoGuide`.
+
+    Args:
+        conditionals: ``"delta"``, ``"normal"`` or ``"mvn"``; or by site, one of these or a
+            callable.
+        dependencies: ``"linear"``, or by site a dict from upstream sites to that or a callable.
+        init_loc_fn: Gives each site its starting value, as `init_to_median` does.
+        init_scale: The first scale of each unconstrained value.
+
+    Examples:
+        >>> list(dg.AutoStructured(model, conditionals="normal")(y))
+        ['mean']
     """
 
     conditionals: Any

@@ -77,7 +77,7 @@ def fill(value: torch.Tensor, shape: torch.Size, name: str) -> torch.Tensor:
 
 
 class Initializer(InitMessenger):
-    """Pyro's ``InitMessenger``, with values that pass through :func:`initial_value`."""
+    """Pyro's ``InitMessenger``, with values that pass through `initial_value`."""
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["value"] is not None or site_is_subsample(msg) or is_enumerated(msg):

@@ -91,7 +91,7 @@ def draws_own_rows(call: PlacedCall, layout: Layout, wanted: Collection[str]) ->
 
 
 def with_all_rows(call: PlacedCall, layout: Layout, names: Collection[str] | None) -> PlacedCall:
-    """Adapt a call so that, under :func:`full_plates`, the named plates take every row."""
+    """Adapt a call so that, under `full_plates`, the named plates take every row."""
     if layout.draws_own_rows:
         names = None
     try:

@@ -84,7 +84,7 @@ def round_into(value: torch.Tensor, support: Any, place: Place) -> torch.Tensor:
 
 
 class Rounding(Transform):
-    """:func:`round_into` as the last step of a distribution, which scores the unrounded value."""
+    """`round_into` as the last step of a distribution, which scores the unrounded value."""
 
     bijective = True
     domain = codomain = constraints.real

@@ -18,11 +18,6 @@ def cdist(a: Tensor, b: Tensor, *, squared: bool = False, masked: bool = False) 
     Identical rows are exactly 0 apart, with a gradient of 0, and near-duplicates keep their
     digits. Work is done in blocks, so memory does not depend on the number of columns.
 
-    >>> a = torch.tensor([[3.0, 0.0], [0.0, 0.0]]).to_sparse()
-    >>> cdist(a, torch.tensor([[0.0, 4.0]]))
-    tensor([[5.],
-            [4.]])
-
     Args:
         a: N x D; sparse COO, CSR or CSC, or dense with any leading batch dimensions.
         b: M x D, likewise, with the dtype and device of ``a``. Batch dimensions broadcast.
@@ -32,6 +27,11 @@ def cdist(a: Tensor, b: Tensor, *, squared: bool = False, masked: bool = False) 
 
     Returns:
         A dense tensor of shape ``(*batch, N, M)``.
+
+    Examples:
+        >>> a = torch.tensor([[3.0, 0.0], [0.0, 0.0]]).to_sparse()
+        >>> dg.cdist(a, torch.tensor([[0.0, 4.0]])).tolist()
+        [[5.0], [4.0]]
     """
     batch = _checked_batch_shape(a, b)
     (n, m), a_batch, b_batch = (a.shape[-2], b.shape[-2]), a.shape[:-2], b.shape[:-2]

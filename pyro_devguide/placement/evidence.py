@@ -55,7 +55,7 @@ class Evidence:
 
 
 def rewrap(handlers: Sequence[Messenger], inner: Any) -> Any:
-    """The inverse of :func:`peel`."""
+    """The inverse of `peel`."""
     for handler in reversed(handlers):
         inner = Messenger.__call__(handler, inner)
     return inner

@@ -34,6 +34,16 @@ def placed(
     Priors such as ``Normal(0., 1.)``, and tensors created without a device or dtype, follow the
     model's parameters, else its arguments, else its observations. ``device`` and ``dtype``
     override that choice. This package's guides, ELBOs and ``Predictive`` need no such wrapper.
+
+    Args:
+        model: A Pyro model.
+
+    Returns:
+        A model that takes the same arguments.
+
+    Examples:
+        >>> pyro.poutine.trace(dg.placed(model)).get_trace(y.double()).nodes["mean"]["value"].dtype
+        torch.float64
     """
     if not callable(model):
         raise TypeError(f"placed() takes a model, but got {model!r}")

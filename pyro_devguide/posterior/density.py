@@ -155,6 +155,8 @@ class LogDensity:
         self._captures += 1
         if effect or self._captures > _MOST_CAPTURES:
             self._runs.give_up(effect or "what the model reads keeps changing")
+        with suppress(*INVALID):  # Then the first point that raises no error is recorded.
+            self._runs.prepare([self._unpacker.start()], next(iter(self._parts())).tensors)
 
     def _lay_out(self, data: Data, request: Request, init: Program) -> None:
         self._data, self._elbo = data, default_elbo(data.survey)

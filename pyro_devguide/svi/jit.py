@@ -100,16 +100,25 @@ def _announce(graph: Captured) -> None:
 
 
 class JitTrace_ELBO(Jit, Trace_ELBO):
-    """`Trace_ELBO` with captured gradients."""
+    """`Trace_ELBO` with captured gradients.
+
+    It serves Pyro's own ``SVI`` and torch's optimisers. Its loss can be differentiated once.
+
+    Examples:
+        >>> elbo, optim = dg.JitTrace_ELBO(), pyro.optim.Adam({"lr": 0.1})
+        >>> loss = pyro.infer.SVI(model, dg.AutoNormal(model), optim, elbo).step(y)
+        >>> "captured" in elbo.explain()
+        True
+    """
 
 
 class JitTraceGraph_ELBO(Jit, TraceGraph_ELBO):
-    """`TraceGraph_ELBO` with captured gradients."""
+    """`TraceGraph_ELBO` with captured gradients. It is used as `JitTrace_ELBO` is."""
 
 
 class JitTraceMeanField_ELBO(Jit, TraceMeanField_ELBO):
-    """`TraceMeanField_ELBO` with captured gradients."""
+    """`TraceMeanField_ELBO` with captured gradients. It is used as `JitTrace_ELBO` is."""
 
 
 class JitTraceEnum_ELBO(Jit, TraceEnum_ELBO):
-    """`TraceEnum_ELBO` with captured gradients."""
+    """`TraceEnum_ELBO` with captured gradients. It is used as `JitTrace_ELBO` is."""

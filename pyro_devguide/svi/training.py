@@ -24,17 +24,26 @@ if TYPE_CHECKING:
 
 
 class SVI(pyro.infer.SVI):
-    """Stochastic variational inference whose step is recorded once, batched and compiled.
+    """Stochastic variational inference whose step is captured once, batched and compiled.
 
-    Takes Pyro's arguments, and ``compile``: ``"auto"`` starts eagerly and moves up as that pays,
-    ``True`` compiles at the first step, and ``False`` never captures. What cannot be captured
-    runs eagerly, after one `CaptureWarning`.
+    What cannot be captured runs eagerly, after one `CaptureWarning`.
 
-    Under ``torchrun``, the ranks divide the rows of the plate named ``shard``. Each is given the
-    same arguments, and each step returns the loss over all the rows.
+    Args:
+        model: A Pyro model.
+        guide: Its guide, which takes the same arguments.
+        optim: An optimiser from ``pyro.optim``.
+        loss: An ELBO, or a function ``loss(model, guide, *args)`` that returns a tensor.
+        compile: ``"auto"`` starts eagerly and moves up as that pays, ``True`` compiles at the
+            first step, and ``False`` never captures.
+        shard: Under ``torchrun``, the plate whose rows the ranks divide. Each is given the same
+            arguments, and each step returns the loss over all the rows.
 
-    >>> svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.01}), SurrogateELBO())  # doctest: +SKIP
-    >>> losses = [svi.step(x, y) for _ in range(1000)]  # doctest: +SKIP
+    Examples:
+        >>> optim = pyro.optim.Adam({"lr": 0.1})
+        >>> svi = dg.SVI(model, dg.AutoNormal(model), optim, dg.Trace_ELBO())
+        >>> losses = [svi.step(y) for _ in range(100)]
+        >>> svi.compiled
+        True
     """
 
     def __init__(

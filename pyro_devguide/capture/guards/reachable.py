@@ -199,7 +199,7 @@ def guards_for(
     run()
     marks = (f"it changes {each.name}" for each in before.watched if each.users and each.changed())
     steady = [each for each in before.watched if not each.changed()]
-    guards = Guards([*steady, Gauge(operator.call, gauge, gauge(), "", False)], [])
+    guards = Guards([*steady, Gauge(operator.call, gauge, gauge(), "a gauge", False)], [])
     return guards, before.hidden_state() or next(marks, None)
 
 

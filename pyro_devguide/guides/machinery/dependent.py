@@ -24,7 +24,7 @@ class DependentGuide(TransformingGuide):
 
     In that model every latent site is real-valued, covers its whole plates, and is called by its
     key. Pyro then creates the parameters under its usual names, and supports, rows and places
-    are left to :class:`TransformingGuide`. It comes after Pyro's class among a family's bases.
+    are left to `TransformingGuide`. It comes after Pyro's class among a family's bases.
     """
 
     _real_trace: Any

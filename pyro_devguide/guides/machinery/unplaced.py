@@ -78,7 +78,7 @@ def find_handover(call: PlacedCall, layout: Layout) -> Handover:
 
 
 class MoveDraws(Messenger):
-    """Moves a guide's draws and indices to the places of a :class:`Handover`."""
+    """Moves a guide's draws and indices to the places of a `Handover`."""
 
     def __init__(self, handover: Handover) -> None:
         super().__init__()

@@ -1,0 +1,39 @@
+site_name: pyro_devguide
+site_dir: build/docs
+strict: true
+theme: readthedocs
+
+nav:
+  - index.md
+  - migrating.md
+  - Inference: [fitting.md, log-density.md, guides.md, elbo.md, placement.md]
+  - Speed: [compilation.md, native.md, scaling.md, cdist.md]
+  - The runner: [runner.md, data-files.md, sweeps.md]
+  - api.md
+  - Benchmarks:
+      - benchmarks.md
+      - benchmarks/speed.md
+      - benchmarks/fit.md
+      - benchmarks/elbo.md
+      - benchmarks/parallel.md
+      - benchmarks/tables.md
+      - benchmarks/cdist.md
+  - architecture.md
+
+validation:
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_[^_]", "!^__(?!call__)", "!^forward$"]
