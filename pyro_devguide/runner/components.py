@@ -95,7 +95,8 @@ def build_optimizer(spec: Component) -> pyro.optim.PyroOptim:
 
 
 def _exports(module: Any, prefix: str = "") -> dict[str, Any]:
-    return {name: getattr(module, name) for name in module.__all__ if name.startswith(prefix)}
+    """The classes and functions that a package gathers."""
+    return {k: v for k, v in vars(module).items() if k.startswith(prefix) and callable(v)}
 
 
 def _find(name: str, key: str, builtin: Mapping[str, Any]) -> Any:

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_devguide as dg
 from pyro_devguide.data.minibatch import source
+from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.posterior.density import Density
 from pyro_devguide.rng import Streams
 from tests.support.posteriors import (
     local_means,
@@ -56,7 +56,7 @@ SOURCES = {
 @pytest.mark.parametrize("kind", SOURCES)
 def test_parts_add_up_to_the_whole_density(kind):
     model, args, batch_size = SOURCES[kind]
-    density = Density(
+    density = TrainingDensity(
         source(model, (args, {}), batch_size, None, None, Streams(0)), Request(), init_to_median
     )
     points = torch.randn(4, 3, dtype=torch.float64)

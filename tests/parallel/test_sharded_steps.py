@@ -206,13 +206,14 @@ def test_steps_on_each_device(ranks, device):
     assert_same(found[:2], expected[:2], rtol=1e-6, atol=1e-9)
 
 
-def replayed_point_estimate():
-    with mock.patch.dict(os.environ, CC="no-such-compiler"):
+def native_point_estimate():
+    with mock.patch.dict(os.environ):
+        del os.environ["CC"]
         return point_estimate("clipped", shard="rows", compile=True)[:2]
 
 
-def test_replayed_steps_are_those_of_one_process(ranks):
-    first, second = ranks(replayed_point_estimate)
+def test_native_steps_are_those_of_one_process(ranks):
+    first, second = ranks(native_point_estimate)
     assert_same(first, second)
     assert_same(first, point_estimate("clipped", kind=pyro.infer.SVI)[:2], rtol=1e-6, atol=1e-9)
 

@@ -20,6 +20,7 @@ PATIENCE = 120  # Seconds.
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
+    "CC": "no-such-compiler",  # Replayed steps spare each test its compiles.
 }
 
 

@@ -84,8 +84,8 @@ def correlated_doubles():
         (workloads.counts, dg.AutoLowRankMultivariateNormal),
         (workloads.mixture, dg.AutoNormal),
         (workloads.network, dg.AutoNormal),
-        (lambda: workloads.ragged(45), dg.AutoNormal),
-        (lambda: workloads.recurrent(120), dg.AutoNormal),
+        pytest.param(lambda: workloads.ragged(45), dg.AutoNormal, marks=pytest.mark.slow),
+        pytest.param(lambda: workloads.recurrent(120), dg.AutoNormal, marks=pytest.mark.slow),
         (lambda: workloads.gru(20), dg.AutoNormal),
     ],
 )

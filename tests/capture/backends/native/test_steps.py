@@ -40,7 +40,10 @@ def test_a_rare_operator_leaves_the_rest_native():
     assert native(model, torch.arange(4.0))[1].aten_calls == [torch.ops.aten.sort.default]
 
 
-@pytest.mark.parametrize("workload", [workloads.smoothing, workloads.recurrent, workloads.gru])
+@pytest.mark.parametrize(
+    "workload",
+    [workloads.smoothing, pytest.param(workloads.recurrent, marks=pytest.mark.slow), workloads.gru],
+)
 def test_the_source_does_not_grow_with_a_recurrence(workload):
     lengths = (20, 60) if workload is workloads.gru else (200, 600)
     short, long = (native(model, *args)[1].source for model, args in map(workload, lengths))
