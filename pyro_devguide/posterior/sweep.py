@@ -37,7 +37,6 @@ class Sweep:
         self.data, self.guide, self.run = data, guide, run
         self._held: list[str] = []
         self._names: list[str] = []
-        self._latest: Sequence[Tensor] = ()  # The values that the latest part held fixed.
         record &= data.recordable
         self._globals = Vectorized(self._draw_globals, independent=True, recordable=record)
         self._parts = Vectorized(self._run_part, independent=True, recordable=record)
@@ -56,12 +55,10 @@ class Sweep:
         held: Any = ()
         for index, part in enumerate(self.data.parts()):
             if given is not None:
-                self._held = list(given)
-                held = [value[self._rows(name, part, value)] for name, value in given.items()]
+                self._held, held = list(given), self._cut(given, part)
             elif index == 0 and self.data.part_count > 1:
                 held = self._globals(count, (), part.tensors)[0][1:]  # Each part checks them anew.
             outputs, valid = self._parts(count, held, part.tensors)
-            self._latest = held
             yield part, dict(zip(self._names, outputs, strict=True)), valid
 
     @torch.no_grad()
@@ -76,7 +73,7 @@ class Sweep:
             some = None if given is None else {name: value[draws] for name, value in given.items()}
             for part, values, valid in self(size, some):
                 if not (warned or valid.all()):
-                    self._warn(part, valid)
+                    self._warn(part, valid, some)
                     warned = True
                 for name, value in values.items():
                     if name not in whole:
@@ -88,9 +85,13 @@ class Sweep:
             start += size
         return whole
 
-    def _warn(self, part: Part, valid: Tensor) -> None:
-        first = int(valid.logical_not().nonzero()[0])
-        fault = self._parts.fault(*(rows[first] for rows in self._latest), *part.tensors)
+    def _cut(self, given: Values, part: Part) -> list[Tensor]:
+        return [value[self._rows(name, part, value)] for name, value in given.items()]
+
+    def _warn(self, part: Part, valid: Tensor, given: Values | None) -> None:
+        first, fault = int(valid.logical_not().nonzero()[0]), None
+        if given is not None:
+            fault = self._parts.fault(*(x[first] for x in self._cut(given, part)), *part.tensors)
         warnings.warn(
             f"{int((~valid).sum()):,} of {len(valid):,} draws give a distribution parameters that "
             "it does not allow, so what follows from it is wrong in those draws. Check the model's "

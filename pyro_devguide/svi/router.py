@@ -92,11 +92,11 @@ class Router(Unwatched):
                 self._fall_back(f"the step is called under {around}")
             return None
         context = optim, subject, _settings()
-        if last is not None and last.serves_again(args, kwargs, context):
-            last.runs += 1
-            self.current = last
-            return last
         try:
+            if last is not None and last.serves_again(args, kwargs, context):
+                last.runs += 1
+                self.current = last
+                return last
             call = Arguments(args, kwargs)
             call.form.append(context)
             graph = self._matching(call)

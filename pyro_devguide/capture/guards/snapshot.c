@@ -7,7 +7,6 @@ struct functions {
     void *(*call)(void *function, ...);
     int (*compare)(void *first, void *second, int how);
     void (*release)(void *object);
-    void (*clear_error)(void);
     int (*memory)(void **handle, void **memory); /* A handle points to a TensorImpl's address. */
     _Bool (*requires_grad)(void *tensor);
 };
@@ -35,11 +34,9 @@ static int holds(const struct functions *f, struct check *c) {
     return held;
 }
 
+/* An error that a check raises, such as Ctrl-C's, stays set, and ctypes passes it on. */
 _Bool dg_unchanged(const struct functions *f, struct check *checks, long count) {
     for (long i = 0; i < count; i++)
-        if (!holds(f, checks + i)) {
-            f->clear_error(); /* The slow check that follows meets any error again. */
-            return 0;
-        }
+        if (!holds(f, checks + i)) return 0;
     return 1;
 }

@@ -25,7 +25,7 @@ from pyro_devguide.capture.guards.watch import Gauge, Slot
 _ITEM, _LENGTH, _SAME, _EQUAL, _MEMORY, _TRAINABLE = range(6)
 _PYTHON = (
     *("PyDict_GetItemWithError", "PyObject_Size", "PyObject_CallFunctionObjArgs"),
-    *("PyObject_RichCompareBool", "Py_DecRef", "PyErr_Clear"),
+    *("PyObject_RichCompareBool", "Py_DecRef"),
 )
 _TORCH = "aoti_torch_get_data_ptr", "_ZNK3c1010TensorImpl13requires_gradEv"
 
