@@ -1,4 +1,4 @@
-"""How errors from a model, torch or another library are sorted and quoted."""
+"""The package's warnings, and the errors that mean a bad value."""
 
 import torch
 

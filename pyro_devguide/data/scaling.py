@@ -1,4 +1,4 @@
-"""Makes a plate over a batch stand for all the rows."""
+"""Scales a minibatch's plate to the full number of rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The names of Pyro's ELBOs."""
+"""Our ELBOs under the names that Pyro gives its own."""
 
 from __future__ import annotations
 

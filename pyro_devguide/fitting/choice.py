@@ -1,4 +1,4 @@
-"""Which guide to train, and how."""
+"""Chooses `fit`'s guide and trainer from its options and the model's sites."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether a fit can be trusted, and if not, what to try."""
+"""Checks a finished fit by importance sampling, and describes its problems for the user."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run the start of a model ahead of time, for what only the model knows.
+"""Runs the start of a model before its guide, to learn this step's rows and bounds.
 
 A guide runs before its model, yet needs the rows that the model's plates will take and the bounds
 that its supports will have. Each dry run is hidden from outer handlers, and stops as soon as it

@@ -1,4 +1,4 @@
-"""Effect handlers that fix, collect or widen the sites of a run."""
+"""Effect handlers that fix or collect the values of sites, or switch subsampling off."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Starting values that fit their site: its shape, its place, and nobody else's memory."""
+"""Gives a guide's sites starting values of the right shape, device and dtype."""
 
 from __future__ import annotations
 

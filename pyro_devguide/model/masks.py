@@ -1,4 +1,4 @@
-"""Which entries of a site count."""
+"""Combines a site's masks, from ``poutine.mask`` and ``.mask()``, into one tensor."""
 
 from __future__ import annotations
 

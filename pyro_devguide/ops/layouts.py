@@ -1,4 +1,4 @@
-"""Between torch's layouts, the dense tensors that operators take, and canonical rows."""
+"""Converts between torch's sparse layouts and the plain tensors that our operators take."""
 
 import functools
 import warnings

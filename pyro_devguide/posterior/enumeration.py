@@ -1,4 +1,4 @@
-"""The ELBO that ``fit`` uses unless it is given one."""
+"""The default ELBO of `fit` and `LogDensity`, which sums out enumerated sites in a graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Steps in blocks, for `fit`, which can wait for their losses."""
+"""An `SVI` for `fit` that takes many steps before it reads their losses."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A captured step, with all that must hold for it to be the right one."""
+"""Pairs a captured SVI step with its guards, its audits and its optimiser."""
 
 from __future__ import annotations
 

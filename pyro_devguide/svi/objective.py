@@ -1,4 +1,4 @@
-"""What a step minimises, in the form that can be recorded."""
+"""Wraps a loss, model and guide as one function for the recorder, and logs its parameters."""
 
 from __future__ import annotations
 

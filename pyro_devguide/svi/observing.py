@@ -1,4 +1,4 @@
-"""Records a Pyro loss, and makes sure that running it left no mark that a graph would miss."""
+"""Records a Pyro loss once, and checks that the run had no side effect on Python state."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where our graphs need other options than Inductor's defaults."""
+"""Inductor options for our graphs, where its defaults are wrong or too slow to compile."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fetches operands from wherever their values ended up: a batch, a pool or a lone tensor."""
+"""Finds each operand of a batched operator: in an earlier batch, a pooled input or a tensor."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Catches the ways in which values and gradients slip past the dispatcher."""
+"""Intercepts, for the recorder, tensor methods that bypass the dispatcher, such as ``tolist``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Watch torch calls from some point in the middle of a run until its end."""
+"""Starts torch's function and dispatch modes mid-run, for the ELBO's dependence tracker."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Random numbers: which can be drawn ahead of a graph, and how to give a run the same again."""
+"""Finds the random numbers that can be drawn before a graph runs, and reuses them in a rerun."""
 
 from __future__ import annotations
 

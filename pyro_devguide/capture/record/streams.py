@@ -1,4 +1,4 @@
-"""Lets a run say which stream of random numbers its noise comes from, so a graph does likewise."""
+"""Records which random stream each draw uses, for steps that are sharded over ranks."""
 
 from __future__ import annotations
 

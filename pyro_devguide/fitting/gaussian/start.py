@@ -1,4 +1,4 @@
-"""Where to begin: Laplace approximations at the modes, or points on the way down, by ELBO."""
+"""Finds a Gaussian's starting point: a Laplace approximation or an L-BFGS iterate, by ELBO."""
 
 from __future__ import annotations
 

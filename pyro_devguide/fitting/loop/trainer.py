@@ -1,4 +1,4 @@
-"""What the training loop needs from a way of training, and the way that serves any guide."""
+"""The interface between the training loop and a guide, and its implementation for any guide."""
 
 from __future__ import annotations
 

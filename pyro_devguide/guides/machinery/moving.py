@@ -1,4 +1,4 @@
-"""What ``guide.to()`` has to do beyond ``Module.to``."""
+"""Moves a guide's non-parameter state in ``guide.to()``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Give every site a home among a module's attributes, whatever the site is called."""
+"""Maps site names to valid attribute names for a guide's parameters."""
 
 from __future__ import annotations
 

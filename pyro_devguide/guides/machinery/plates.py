@@ -1,4 +1,4 @@
-"""The guide's side of a model's plates."""
+"""Recreates a model's plates inside its guide."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The point mass through which a guide hands a transformed draw to the model."""
+"""A ``Delta`` that carries a transformed draw and its log Jacobian from guide to model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lends a Pyro optimiser's state to a graph, and recalls it when anyone else looks.
+"""Moves a Pyro optimiser's state into a graph, and writes it back when other code reads it.
 
 Pyro keeps one torch optimiser for each parameter, with counts and rates as Python numbers.
 Updating thousands of those would cost more than the step itself.
