@@ -92,6 +92,9 @@ def main(library, name, size, guide_name, device, steps=0):
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # Its imports are nobody's set-up.
     with nullcontext() if device == "cpu" else torch.device(device):
         model, args = getattr(workloads, name)(*sizes)
+        if library == "turns":
+            pair = numpyro_step(name, guide_name, args), pyro_step("ours", guide_name, model, args)
+            return [[median_seconds(step, 0.05) for step in pair] for _ in range(41)][1:]
         if library == "numpyro":
             args = workloads.ragged_groups(*sizes) if name == "ragged" else args
             if steps:

@@ -13,10 +13,7 @@ import subprocess
 import sys
 import tempfile
 
-import pyro
-
-from benchmarks import contestant, workloads
-from benchmarks.timing import Figure, median_seconds, report
+from benchmarks.timing import Figure, report
 
 LIBRARIES = {"stock": "Pyro", "jit": "Pyro JIT", "numpyro": "NumPyro", "ours": "pyro_devguide"}
 GUIDES = ("AutoDiagonalNormal", "AutoNormal")
@@ -43,7 +40,6 @@ WHOLE_RUNS = [
 LARGE = [
     ("logistic", 200_000),
     ("counts", 200_000),
-    ("mixture", 200_000),
     ("wide_by_hand", 100_000),
 ]
 
@@ -110,14 +106,7 @@ def small(device):
 
 def in_turns(workload):
     """Steps this short follow the machine's load, so the two take turns in one process."""
-    pyro.clear_param_store()
-    pyro.set_rng_seed(0)
-    model, args = getattr(workloads, workload)()
-    steps = [
-        contestant.numpyro_step(workload, GUIDES[0], args),
-        contestant.pyro_step("ours", GUIDES[0], model, args),
-    ]
-    turns = [[median_seconds(step, 0.05) for step in steps] for _ in range(41)][1:]
+    turns = run("cpu", "turns", workload)
     theirs, ours = (1e3 * statistics.median(each) for each in zip(*turns, strict=True))
     name = f"{workload}: NumPyro / ours ({theirs:.3f} / {ours:.3f} ms)"
     return Figure(name, statistics.median(a / b for a, b in turns), at_least=5)

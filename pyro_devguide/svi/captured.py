@@ -142,7 +142,7 @@ class Captured:
             self.runs, self.step.recorded_operators, self.step.compiled
         )
         try:
-            seen = self._observe(call, self.step.joint)
+            seen = self._observe(call, joint=self.step.joint, only_tape=True)
         except Uncapturable:
             return False
         except (*INVALID, *BAD_VALUE):
@@ -161,10 +161,10 @@ class Captured:
         self._unchanged = snapshot(watched, tensors)
         self._next_snapshot = self.runs + max(_FIRST_SNAPSHOT, self.runs // 8)
 
-    def _observe(self, call: Arguments, joint: bool = False) -> Observation:
+    def _observe(self, call: Arguments, **options: bool) -> Observation:
         with warnings.catch_warnings(), borrowed_generators():
             warnings.simplefilter("ignore")  # The first recording has shown the model's own.
-            seen = Observation(self.objective, call, self.lifted, joint)
+            seen = Observation(self.objective, call, self.lifted, **options)
         seen.recording.undo()
         if seen.failure is not None:
             raise seen.failure

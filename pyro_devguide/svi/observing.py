@@ -25,22 +25,19 @@ class Observation:
     """One recorded run. Unless there is a ``failure``, it can be undone without a trace.
 
     ``passing`` marks a failure that may not recur, as when a model fills a cache.
+    ``options`` go to the `Recording`.
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        call: Arguments,
-        floats: Mapping[int, Tensor],
-        joint: bool = False,
+        self, objective: Objective, call: Arguments, floats: Mapping[int, Tensor], **options: bool
     ) -> None:
         self.failure: Exception | None = None
         self.passing = False
         self._objective, self._call = objective, call
-        set_up = self._run(floats, joint)
+        set_up = self._run(floats, options)
         if set_up and self.failure is None:  # The first run of a model creates its parameters.
             self.recording.undo()
-            set_up = self._run(floats, joint)
+            set_up = self._run(floats, options)
         if set_up and self.failure is None:
             self.failure = Uncapturable(f"each step changes {set_up}")
 
@@ -53,7 +50,7 @@ class Observation:
         roots = {**self._objective._asdict(), "the param store": pyro.get_param_store()}
         return ReachableState(roots | arguments, _OPAQUE)
 
-    def _run(self, floats: Mapping[int, Tensor], joint: bool) -> str | None:
+    def _run(self, floats: Mapping[int, Tensor], options: dict) -> str | None:
         """Returns the name of library state that the run set up, if any."""
         # A tensor that the model also reaches by another way must not be taken for the argument.
         tensors = [t.detach() if _is_dense_data(t) else t for t in self._call.tensors]
@@ -64,7 +61,7 @@ class Observation:
                     lambda: self._objective(*args, **kwargs),
                     [*tensors, *floats.values()],
                     list(floats.values()),
-                    joint=joint,
+                    **options,
                 )
             changed = [each for each in before.watched if each.changed()]
         self.sites = dict(used.trace.nodes)

@@ -42,6 +42,8 @@ CAPTURED_THROUGHOUT = Tiering(patient=True)
 
 def next_audit(runs: int, recorded: int, compiled: bool) -> int:
     """The run at which to check a graph against the model again: soon at first, then seldom."""
-    soonest, latest = 1 + recorded // (16 if runs else 1000), 2000 + 10 * recorded
-    # An audit takes as long as a few thousand compiled steps.
-    return runs + min(max(8 * runs, soonest), latest * (20 if compiled else 1))
+    if not runs:
+        return 1 + recorded // 1000
+    # An audit takes about as long as one compiled step for each operator that it records.
+    soonest, latest = (recorded - 100) // 4, (2000 + 10 * recorded) * (20 if compiled else 1)
+    return runs + min(max(8 * runs, soonest), latest)

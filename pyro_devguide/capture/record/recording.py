@@ -70,6 +70,7 @@ class Recording:
     stand for a Python number which changes at every step.
 
     The leaves' hooks may log, so they are not recorded. If ``hooked``, they are still to be run.
+    With ``only_tape``, a backward pass that is not recorded is not run.
     """
 
     @collector_paused()
@@ -80,8 +81,9 @@ class Recording:
         varying: Sequence[Tensor] = (),
         passes: Passes = ALL_PASSES,
         joint: bool = False,
+        only_tape: bool = False,
     ) -> None:
-        self.arguments, self.passes = arguments, passes
+        self.arguments, self.passes, self._only_tape = arguments, passes, only_tape
         self._rewind = generator_states()
         self._recorder = recorder = Recorder(passes)
         self.tape: Tape = recorder.tape
@@ -133,7 +135,7 @@ class Recording:
         self._recorder.finish([self.loss, *(self.gradients.values() if self.joint else ())])
 
     def _differentiate(self, tensors: Sequence[Tensor]) -> None:
-        if tensors and self.loss.requires_grad:
+        if tensors and self.loss.requires_grad and (self.joint or not self._only_tape):
             found = torch.autograd.grad(self.loss, tensors, retain_graph=True, allow_unused=True)
             self.gradients = {
                 v: g for v, g in zip(self.leaves, found, strict=True) if g is not None
