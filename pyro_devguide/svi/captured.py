@@ -27,7 +27,8 @@ from pyro_devguide.svi.objective import Objective, parameters_of
 from pyro_devguide.svi.observing import Observation
 from pyro_devguide.svi.optim.flat import FlatOptim, flattened
 
-_FIRST_SNAPSHOT = 100  # Runs.
+_FIRST_SNAPSHOT = 100  # Runs. Its C is compiled only for a run that lasts,
+_MANY_TENSORS = 64  # or at once where guarding so many from Python would take most of a step.
 
 
 class Captured:
@@ -67,7 +68,11 @@ class Captured:
         self.runs = self.audits = 0
         self.next_audit = tiering.next_audit(0, self.step.recorded_operators, self.step.compiled)
         self._unchanged: Callable[[], bool] = bool
-        self._next_snapshot = _FIRST_SNAPSHOT
+        self._next_snapshot = (
+            0
+            if len(self.step.inputs.watched) + len(self.sites) > _MANY_TENSORS
+            else _FIRST_SNAPSHOT
+        )
         self._loaded: Arguments | None = None
 
     @cached_property
