@@ -194,7 +194,7 @@ def accuracy() -> Iterator[Figure]:
 
 
 def step() -> Iterator[Figure]:
-    """With a full-rank guide, at one particle and at the number that ``fit`` would choose."""
+    """With a full-rank guide, at one particle and at many."""
     for name, target, counts in (("eight_schools", 3, (1, 64)), ("logistic", 1.2, (1, 16))):
         for particles in counts:
             theirs, mine = steps_in_turns(name, particles)

@@ -202,6 +202,18 @@ def test_mapped_function_has_a_hessian_and_reads_tensors_live():
     torch.testing.assert_close(mapped(function, points)[0], ((points - centres) ** 4).sum(1))
 
 
+def test_mapped_bernoulli_terms_have_the_gradients_of_single_ones():
+    y = torch.tensor([0.0, 1.0, 1.0])
+
+    def terms(logits):
+        return [distributions.Bernoulli(logits=logits).log_prob(y)]
+
+    points = torch.tensor([[-90.0, 0.0, 3.0], [90.0, -90.0, 0.0]], requires_grad=True)
+    actual, (expected,) = mapped(CapturedFunction.record(terms, y), points)[0], terms(points)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(t.sum(), points) for t in (actual, expected)))
+
+
 def test_mapped_function_draws_anew_for_each_row():
     function = CapturedFunction.record(
         lambda z: [z + torch.randn(()), torch.randperm(9)], torch.zeros(())

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
+from torch.nn.functional import logsigmoid
 
 from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.batch.plan import Plan
@@ -14,6 +16,7 @@ from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.tape import Passes, Tape, Window
 
 aten = torch.ops.aten
+_CROSS_ENTROPY = aten.binary_cross_entropy_with_logits.default
 
 
 class Evaluation(NamedTuple):
@@ -63,4 +66,10 @@ def _all_true(builder: Builder, device: torch.device) -> Window:
 def _invoke(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     if op is aten.binomial.default:  # Under vmap it warns unless its count is batched.
         args = (args[0] + torch.zeros_like(args[1]), *args[1:])
+    elif op is _CROSS_ENTROPY and _is_elementwise(*args[2:]) and is_batchedtensor(args[0]):
+        return (1 - args[1]) * args[0] - logsigmoid(args[0])  # vmap's own takes three exponentials.
     return op(*args, **kwargs)
+
+
+def _is_elementwise(weight: Any = None, pos_weight: Any = None, reduction: int = 1) -> bool:
+    return weight is None and pos_weight is None and reduction == 0

@@ -30,6 +30,7 @@ POSITION = Value((), torch.int64, CPU)
 Combine = Literal["+", "*", "&", "|", "max", "min"]
 Operand = Window | bool | int | float
 
+_WORTH_PACKING_FOR = 1024  # Points.
 _LONGEST_FLOAT_SUM = 4096  # Terms. Longer sums are taken in double.
 
 
@@ -94,6 +95,8 @@ class Writer:
         shape, reads, tables = self._broadcast(dtype, operands, addressed)
         windows = [*reads.values(), *tables.values()]
         compact = tuple(n if any(w.strides[d] for w in windows) else 1 for d, n in enumerate(shape))
+        if (points := math.prod(compact)) >= _WORTH_PACKING_FOR:
+            reads = {name: self._packed(window, points) for name, window in reads.items()}
         order = self._order(shape, windows)
         target = fresh(compact, result or dtype, order)
         self._add(Statement(formula, dtype, target, reads, tables), compact, order)
@@ -170,6 +173,14 @@ class Writer:
         shape = tuple(map(max, zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)))
         reads, tables = ({k: w.expand(shape) for k, w in d.items()} for d in (reads, tables))
         return shape, reads, tables
+
+    def _packed(self, window: Window, points: int) -> Window:
+        """A scattered operand that a long loop reads again and again is copied together first."""
+        steps = [(n, abs(s)) for n, s in zip(window.shape, window.strides, strict=True) if s]
+        scattered = steps and min(stride for _, stride in steps) > 1
+        if scattered and 16 * math.prod(n for n, _ in steps) <= points:
+            return self.map("{x}", window.value.dtype, x=window)
+        return window
 
     def _order(self, shape: Shape, windows: Iterable[Window]) -> Shape:
         """How the first operand that repeats nothing lies in memory, outermost dimension first.
