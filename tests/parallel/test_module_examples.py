@@ -36,12 +36,14 @@ def printed_by(command):
     return json.loads(done.stdout.partition("weights:")[2].splitlines()[0])
 
 
+@pytest.mark.slow
 def test_ddp(ranks):
     first, second = ranks(train_under_ddp)
     assert first == second
     assert_near_posterior(first)
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_ddp_from_torchrun():
     assert_near_posterior(printed_by(torchrun("examples/ddp.py")))

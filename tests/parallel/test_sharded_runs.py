@@ -68,6 +68,7 @@ def command_line(config, *words):
     return main(["run", str(config), *words, *elsewhere])
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_run_which_then_resumes(project, ranks):
     with two_nodes(project) as (first, second):
         second.kill()
