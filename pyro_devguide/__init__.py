@@ -1,5 +1,6 @@
 """Compiled variational inference for Pyro, on any device and dtype."""
 
+from pyro_devguide import infer
 from pyro_devguide.elbo import (
     SurrogateELBO,
     Trace_ELBO,
@@ -41,6 +42,7 @@ from pyro_devguide.guides import (
     mean_field_entropy,
 )
 from pyro_devguide.ops import cdist
+from pyro_devguide.patching import patched
 from pyro_devguide.placement import placed
 from pyro_devguide.posterior.density import LogDensity
 from pyro_devguide.svi import (
@@ -101,6 +103,7 @@ __all__ = [
     "init_to_value",
     "load_fit",
     "mean_field_entropy",
+    "patched",
     "placed",
     "surrogate_loss",
 ]

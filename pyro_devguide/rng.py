@@ -29,6 +29,19 @@ def generator_states(devices: Iterable[torch.device] | None = None) -> Callable[
     return rewind
 
 
+def position() -> bytes:
+    """A value that changes whenever one of torch's default generators is used or seeded."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        states = [torch.get_device_module(d).get_rng_state(d) for d in sorted(_in_use(), key=str)]
+        return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *states))
+
+
+class Loans:
+    """Lets a recording tell our own rewinds, which leave no mark, from those of a model."""
+
+    returned_at = b""
+
+
 @contextmanager
 def borrowed_generators(devices: Iterable[torch.device] | None = None) -> Iterator[None]:
     """Draws inside this block leave no mark on the run, so a seed still reproduces it."""
@@ -37,6 +50,7 @@ def borrowed_generators(devices: Iterable[torch.device] | None = None) -> Iterat
         yield
     finally:
         rewind()
+        Loans.returned_at = position()
 
 
 @contextmanager

@@ -26,15 +26,18 @@ def agree(
     expected: Sequence[Tensor],
     parameters: Sequence[Tensor],
     eps: float,
+    loss: int | None = None,
 ) -> bool:
     """Whether ``run()`` gives ``expected``.
 
     Near an optimum a gradient is what is left after large terms cancel, and no fixed tolerance
     suits. So a difference is also accepted if nudging ``parameters`` by a few roundings moves
-    the result as much.
+    the result as much. A nudge does not move the result at index ``loss``, which may cancel to
+    zero there; but that is in nats, and so has a scale.
     """
     actual = [t.detach().cpu() for t in run()]
-    excess = [_excess(a, e.detach().cpu(), eps) for a, e in zip(actual, expected, strict=True)]
+    pairs = enumerate(zip(actual, expected, strict=True))
+    excess = [_excess(a, e.detach().cpu(), eps, least=float(i == loss)) for i, (a, e) in pairs]
     originals = [p.clone() for p in parameters]
     generator = torch.Generator().manual_seed(0)
     try:
@@ -54,12 +57,12 @@ def agree(
     return not any(excess)
 
 
-def _excess(actual: Tensor, expected: Tensor, eps: float) -> float:
+def _excess(actual: Tensor, expected: Tensor, eps: float, least: float = 0.0) -> float:
     """The largest difference among those that exceed the tolerance."""
     if not expected.numel():
         return 0.0
     actual, expected = actual.reshape(-1).double(), expected.reshape(-1).double()
-    size = expected.abs().nan_to_num(0.0, 0.0)
+    size = expected.abs().nan_to_num(0.0, 0.0).clamp(min=least)
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     difference = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0.0)
     return float((difference * (difference > eps**0.5 * (size + 0.01 * size.max()))).max())

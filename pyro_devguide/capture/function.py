@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -43,6 +43,8 @@ class CapturedFunction:
 
     Runs are replayed until `compile` succeeds; ``obstacle`` says why it did not.
     """
+
+    _loss: int | None = None  # Which output is a loss.
 
     def __init__(self, graph: BatchedGraph, eps: float) -> None:
         self.graph, self.inputs, self.eps = graph, graph.inputs, eps
@@ -185,7 +187,8 @@ class CapturedFunction:
         return expected if expected[len(self.program.tape.outputs) - 1] else None
 
     def _check(self, backend: Backend, expected: Sequence[Tensor]) -> None:
-        if not agreement.agree(lambda: self._trial(backend), expected, self._sensitive(), self.eps):
+        run = partial(self._trial, backend)
+        if not agreement.agree(run, expected, self._sensitive(), self.eps, self._loss):
             raise WrongResult(f"the graph gave another result when {backend.description}")
 
     def _trial(self, runner: _Runner) -> list[Tensor]:

@@ -13,9 +13,10 @@ from pyro_devguide.capture import agreement
 from pyro_devguide.capture.backends.base import Compilation
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Bundle, Inputs
+from pyro_devguide.capture.fork import Prelude
 from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.ir.builder import Builder
-from pyro_devguide.capture.ir.passes import fingerprint
+from pyro_devguide.capture.ir.passes import assume_reads, fingerprint, upstream
 from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
 from pyro_devguide.capture.record.memory import memory_order
 from pyro_devguide.capture.record.recording import Recording, collector_paused
@@ -44,7 +45,12 @@ class Step(CapturedFunction):
     A run is also not valid if a gradient is not finite. The loss is then NaN, so that reading it
     is the only wait for the device. ``at_once`` says whether to compile now, and so spare the
     work of making a replay.
+
+    A step assumes that its code would read into Python what it read when recorded. One that
+    ``forks`` leaves that to its caller, who asks the ``prelude``.
     """
+
+    _loss = 0
 
     @collector_paused()
     def __init__(
@@ -52,13 +58,18 @@ class Step(CapturedFunction):
         recording: Recording,
         update: Update | None = None,
         at_once: Callable[[Compilation], bool] = lambda compilation: False,
+        forks: bool = False,
     ) -> None:
         tape = recording.tape
         self.recorded_operators = tape.calls
-        self.branch, self.branch_varies = tape.branch, tape.branch_varies
-        self.fingerprint, self.joint = fingerprint(tape), recording.joint
-        if tape.branch_varies and any(node.drawn for node in tape.nodes):
-            raise Uncapturable(f"it branches on a draw that cannot be repeated ({tape.branch})")
+        self.fingerprint, self.joint = fingerprint(tape, recording.arguments), recording.joint
+        self.reads = list(tape.reads.values())
+        if self.reads and any(node.drawn for node in upstream(tape, list(tape.reads)).nodes):
+            line = self.reads[0].line
+            raise Uncapturable(f"it branches on a draw that cannot be repeated ({line})")
+        self.prelude = Prelude(tape, recording.arguments) if forks and self.reads else None
+        if self.prelude is None:
+            assume_reads(tape, recording.passes)
         self._update, self._updated = update, len(update.bundles) if update else 0
         inputs = Inputs(tape, recording.arguments, update.bundles if update else ())
         self._trained = [
@@ -156,7 +167,7 @@ class Step(CapturedFunction):
 
         members, expected = self.inputs.members, [torch.tensor(True), recording.loss]
         expected += [torch.cat(list(map(eager_gradient, members[i]))) for i in self._trained]
-        if not agreement.agree(run, expected, self._sensitive(), self.eps):
+        if not agreement.agree(run, expected, self._sensitive(), self.eps, loss=1):
             raise Disagreement("the batched graph did not reproduce the eager loss and gradients")
 
 

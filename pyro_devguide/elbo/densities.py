@@ -15,6 +15,7 @@ from pyro.infer.util import is_validation_enabled
 from pyro.poutine.util import site_is_subsample
 from pyro.util import check_if_enumerated, check_model_guide_match, check_site_shape
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
 from pyro_devguide.elbo import path_derivative, stacking
 from pyro_devguide.elbo.accumulator import widened
@@ -231,4 +232,4 @@ def _weighted(site: Site, term: Tensor) -> Tensor:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return a is b or (not torch.is_tensor(a) and not torch.is_tensor(b) and a == b)
+    return a is b or (not is_tensor_like(a) and not is_tensor_like(b) and a == b)

@@ -12,6 +12,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
 from pyro_devguide.elbo.run import Site
 
@@ -47,7 +48,7 @@ def _parameter_names(base: Any) -> tuple[str, ...]:
 def signature(site: Site) -> Hashable | None:
     """A key that is equal for sites which can be stacked, or None if this one cannot be."""
     base, value, scale = _base(site), site["value"], site["scale"]
-    if type(base) not in _PARAMETERS or site["mask"] is not None or isinstance(scale, Tensor):
+    if type(base) not in _PARAMETERS or site["mask"] is not None or is_tensor_like(scale):
         return None
     if type(value) is not Tensor or value.shape != base.batch_shape or site["args"]:
         return None

@@ -20,6 +20,7 @@ from torch import Tensor
 from pyro_devguide.elbo import faults
 from pyro_devguide.elbo.accumulator import total
 from pyro_devguide.elbo.baselines import baseline_options, leave_one_out_across
+from pyro_devguide.elbo.capturable import Capturable
 from pyro_devguide.elbo.densities import Densities
 from pyro_devguide.elbo.estimators import check_options
 from pyro_devguide.elbo.gradients import PendingGradients
@@ -57,7 +58,7 @@ def _no_guide(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class SurrogateELBO(pyro.infer.ELBO):
+class SurrogateELBO(Capturable, pyro.infer.ELBO):
     """Minus the ELBO, ``E_q[log q(z) - log p(x, z)]``, plus any added costs.
 
     It takes the arguments of Pyro's ``ELBO``, and these by keyword. A guide site's ``infer`` dict
@@ -114,10 +115,7 @@ class SurrogateELBO(pyro.infer.ELBO):
                 warnings.warn(faults.describe_loss(share, outcomes), RuntimeWarning, stacklevel=2)
         return loss
 
-    def differentiable_loss(
-        self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        """A scalar with the value and the gradient that ``loss_and_grads`` would give."""
+    def _eager_loss(self, model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
         return self._surrogate(model, guide, args, kwargs)
 
     def surrogate_loss(self, program: Callable, /, *args: Any, **kwargs: Any) -> Tensor:

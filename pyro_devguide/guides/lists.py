@@ -67,7 +67,7 @@ class AutoGuideList(autoguide.AutoGuideList, AutoGuide):
 
     def append(self, part: Callable[..., Any]) -> None:  # type: ignore[override]
         """Add a guide, or a function, for some of the sites."""
-        is_guide = isinstance(part, autoguide.AutoGuide)
+        is_guide = isinstance(part, autoguide.guides.AutoGuide)
         super().append(part if is_guide else AutoCallable(self.model, part))
 
     def _parts(self) -> list[Lifecycle]:
@@ -107,7 +107,9 @@ class AutoGuideList(autoguide.AutoGuideList, AutoGuide):
             self._drawn = earlier
 
     def _continuous_parts(self) -> list[Any]:
-        return [part for part in self if not isinstance(part, autoguide.AutoDiscreteParallel)]
+        return [
+            part for part in self if not isinstance(part, autoguide.guides.AutoDiscreteParallel)
+        ]
 
     def median(self, *args: Any, **kwargs: Any) -> Values:
         """The medians of all parts but the discrete ones."""

@@ -22,7 +22,10 @@ from pyro_devguide.rng import private_rng
 Label = frozenset[str]
 _FROM_DATA = frozenset({DATA})
 _READS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__bool__"}
-_SHAPE_ONLY = {"new_zeros", "new_ones", "zeros_like", "ones_like"}
+_SHAPE_ONLY = {  # Of their first argument.
+    *("new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like", "full_like")
+}
+_LIKE_THE_LAST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
 class _Labeller(TorchFunctionMode):
@@ -40,7 +43,8 @@ class _Labeller(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        label = frozenset() if name in _SHAPE_ONLY else self.label(args, [*(kwargs or {}).values()])
+        used = args[name in _SHAPE_ONLY :] if name not in _LIKE_THE_LAST else args[:1]
+        label = self.label(used, [*(kwargs or {}).values()])
         if name in _READS:  # Any later number may have been computed from this value.
             self.in_python |= {DATA if source == DATA else LATENTS for source in label}
         inputs = set(map(id, tensors_in(args)))

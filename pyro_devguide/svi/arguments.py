@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from numbers import Number
 from operator import is_
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_devguide.capture.guards.watch import describe, layout_check
+from pyro_devguide.capture.record.numbers import is_number
 
-_BY_VALUE = (type(None), str, bytes, numbers.Number, range, torch.dtype, torch.device)
-_FLOATS = (float, np.floating)
+_BY_VALUE = (type(None), str, bytes, Number, range, torch.dtype, torch.device)
 
 
 class Arguments:
-    """``tensors`` and ``floats`` may differ between calls of one ``form``.
+    """``tensors`` and ``numbers`` may differ between calls of one ``form``.
 
     ``objects`` are part of the form by identity, and need guards on their contents.
     """
@@ -31,7 +31,7 @@ class Arguments:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = tuple(args), dict(kwargs)
         self.tensors: list[Tensor] = []
-        self.floats: list[Any] = []
+        self.numbers: list[Any] = []
         self.objects: list[Any] = []
         self.form: list[Any] = [len(args), *kwargs]
         self._places: dict[int, int] = {}
@@ -55,8 +55,8 @@ class Arguments:
         if not self._containers:
             self._same_layouts = layout_check(self.tensors)
 
-    def floats_unlike(self, others: Sequence[float]) -> set[int]:
-        pairs = enumerate(zip(self.floats, others, strict=True))
+    def numbers_unlike(self, others: Sequence[Any]) -> set[int]:
+        pairs = enumerate(zip(self.numbers, others, strict=True))
         return {i for i, (new, old) in pairs if new is not old and new != old}
 
     def _add(self, item: Any) -> None:
@@ -65,15 +65,15 @@ class Arguments:
             if place == len(self.tensors):
                 self.tensors.append(item)
             self.form.append((place, describe(item)))
-        elif isinstance(item, _FLOATS):
-            self.floats.append(item)
-            self.form.append(float)
+        elif is_number(item):
+            self.numbers.append(item)
+            self.form.append(type(item))
         elif isinstance(item, _BY_VALUE):
             self.form.append((type(item), item))
         elif (contents := _contents(item)) is None:
             self.objects.append(item)
-            self.form.append(id(item))
-        elif id(item) in self._containers and not isinstance(item, tuple):
+            self.form.append(_identity(item))
+        elif id(item) in self._containers and not isinstance(item, tuple | partial):
             self.form.append(self._containers[id(item)])
         else:
             self._containers[id(item)] = len(self.form)
@@ -85,24 +85,27 @@ class Arguments:
 
     @contextmanager
     def standing_in(
-        self, tensors: Sequence[Tensor], floats: Mapping[int, Tensor]
+        self, tensors: Sequence[Tensor], numbers: Mapping[int, Any], objects: Mapping[int, Any]
     ) -> Iterator[tuple[list, dict]]:
-        """The arguments, with ``tensors`` for their own and ``floats`` for some numbers.
+        """The arguments with other tensors, some ``numbers`` by place, and some ``objects`` by id.
 
         Mutable containers are edited and put back rather than copied, so that whatever the
         model does to them reaches the caller.
         """
-        float_places, seen = iter(range(len(self.floats))), set()
+        places, seen = iter(range(len(self.numbers))), set()
 
         def swapped(item: Any) -> Any:
             if id(item) in self._places:
                 return tensors[self._places[id(item)]]
-            if isinstance(item, _FLOATS):
-                return floats.get(next(float_places), item)
+            if is_number(item):
+                return numbers.get(next(places), item)
             if id(item) not in self._containers or id(item) in seen:
-                return item
+                return objects.get(id(item), item)
             if isinstance(item, tuple):
                 return getattr(item, "_make", type(item))([swapped(each) for each in item])
+            if type(item) is partial:
+                function, args, keywords = map(swapped, _contents(item))
+                return partial(function, *args, **keywords)
             seen.add(id(item))
             contents = _contents(item)
             for key in list(contents) if isinstance(contents, dict) else range(len(contents)):
@@ -119,8 +122,19 @@ class Arguments:
 def _contents(item: Any) -> Any:
     if isinstance(item, list | tuple | dict):
         return item
+    if type(item) is partial and not vars(item):
+        return item.func, item.args, item.keywords
     is_record = isinstance(item, SimpleNamespace) or dataclasses.is_dataclass(type(item))
     return getattr(item, "__dict__", None) if is_record else None
+
+
+def _identity(item: Any) -> Any:
+    """Equal for functions that are made anew at each step from the very same parts."""
+    if type(item) is MethodType:
+        return id(item.__func__), id(item.__self__)
+    if type(item) is FunctionType and not (vars(item) or item.__defaults__ or item.__kwdefaults__):
+        return id(item.__code__), id(item.__globals__), *map(id, item.__closure__ or ())
+    return id(item)
 
 
 def _put_back(contents: Any, key: Any, new: Any, old: Any) -> None:

@@ -45,7 +45,8 @@ class BlockSVI(SVI):
             try:
                 path = self._router.route(self._objective, args, kwargs, _pyro.HANDLERS, self.optim)
                 if path is None:
-                    losses.append(self._eager(args, kwargs))
+                    with self._router.working():
+                        losses.append(self._eager(args, kwargs))
                 elif isinstance(path, FailedRecording):
                     losses.append(self._finish(path))
                 elif path.runs_unattended:

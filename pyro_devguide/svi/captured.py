@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from operator import is_
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from pyro_devguide.capture import Uncapturable, agreement
-from pyro_devguide.capture.backends.base import BAD_VALUE, Compilation
+from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.backends.base import BAD_VALUE
+from pyro_devguide.capture.fork import Prelude
+from pyro_devguide.capture.guards.parts import weight
 from pyro_devguide.capture.guards.snapshot import snapshot
 from pyro_devguide.capture.guards.watch import Guards, hook_gauges
-from pyro_devguide.capture.ir.passes import fingerprint
+from pyro_devguide.capture.record.noise import Held
 from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID
-from pyro_devguide.rng import borrowed_generators
 from pyro_devguide.svi import tiering
 from pyro_devguide.svi.arguments import Arguments
-from pyro_devguide.svi.objective import Objective, parameters_of
-from pyro_devguide.svi.observing import Observation
+from pyro_devguide.svi.objective import parameters_of
+from pyro_devguide.svi.observing import Observation, observe
 from pyro_devguide.svi.optim.flat import FlatOptim, flattened
+from pyro_devguide.svi.variables import Variable, can_vary
 
 _FIRST_SNAPSHOT = 100  # Runs. Its C is compiled only for a run that lasts,
 _MANY_TENSORS = 64  # or at once where guarding so many from Python would take most of a step.
@@ -34,46 +35,57 @@ _MANY_TENSORS = 64  # or at once where guarding so many from Python would take m
 class Captured:
     """Made from ``seen``, a run that has been undone.
 
-    ``lifted`` are the places, among the call's floats, of those that become inputs. ``others``
-    are the same ``optim`` as earlier graphs have it; sharing one spares moving its state.
+    ``others`` are the same ``optim`` as earlier graphs have it; sharing one spares moving its
+    state. ``captures`` counts those. For ``forks``, see `Step`.
     """
 
     def __init__(
         self,
-        objective: Objective,
-        call: Arguments,
         seen: Observation,
-        lifted: Collection[int],
         optim: PyroOptim | None,
         others: Iterable[FlatOptim],
-        at_once: Callable[[Compilation], bool],
+        policy: tiering.Tiering,
+        captures: int,
+        forks: bool,
     ) -> None:
-        self.objective, self.form, self.floats = objective, call.form, call.floats
+        self.objective, call, _, self._variables, *_ = seen.setup
+        self.form, self.numbers = call.form, call.numbers
         self._objects = call.objects  # Kept alive, since the form holds their ids.
-        loss = seen.recording.loss.detach()
-        self.lifted = {i: loss.new_full((), call.floats[i]) for i in sorted(lifted)}
-        if lifted:
-            seen = self._with_floats_lifted(call, loss)
+        self._lifted = self._variables.places if self._variables else set()
         self.sites, self.hooked = seen.sites, seen.recording.hooked
+        self._outcomes = seen.outcomes
+        watched = seen.watched(forks)
+        if not policy.guards_pay(sum(map(weight, watched)), seen.recording.tape.calls):
+            raise Uncapturable(
+                f"checking {max(watched, key=weight).name} for changes would cost more than a step "
+                "(make it a tensor, outside the model)"
+            )
+        at_once = partial(policy.compiles_at_once, captures)
         self.flat = None if optim is None or self.hooked else self._flat(seen, optim, others)
         try:
-            self.step = Step(seen.recording, self.flat, at_once)
+            self.step = Step(seen.recording, self.flat, at_once, forks)
         except Disagreement:
             if seen.recording.joint:
                 raise
-            seen = self._observe(call, joint=True)
-            self.step = Step(seen.recording, self.flat, at_once)
+            seen = observe(seen.setup._replace(joint=True))
+            self.step = Step(seen.recording, self.flat, at_once, forks)
+        self._setup = seen.setup._replace(joint=self.step.joint, only_tape=True)
         hooks = hook_gauges(list(seen.recording.leaves.values()))
-        self._guards = Guards(seen.watched() + hooks, self.step.inputs.watched)
+        read = [*self.step.inputs.watched, *(self.prelude.inputs.watched if self.forks else ())]
+        self._guards = Guards(watched + hooks, read)
         self.runs = self.audits = 0
         self.next_audit = tiering.next_audit(0, self.step.recorded_operators, self.step.compiled)
         self._unchanged: Callable[[], bool] = bool
-        self._next_snapshot = (
-            0
-            if len(self.step.inputs.watched) + len(self.sites) > _MANY_TENSORS
-            else _FIRST_SNAPSHOT
-        )
+        self._next_snapshot = 0 if len(read) + len(self.sites) > _MANY_TENSORS else _FIRST_SNAPSHOT
         self._loaded: Arguments | None = None
+
+    @property
+    def forks(self) -> bool:
+        return self.step.prelude is not None
+
+    @property
+    def prelude(self) -> Prelude:
+        return cast(Prelude, self.step.prelude)
 
     @cached_property
     def parameters(self) -> list[Tensor]:
@@ -82,14 +94,14 @@ class Captured:
     @property
     def runs_unattended(self) -> bool:
         """Whether a step needs nothing from Python but to be called."""
-        return self.flat is not None and self.step.branch is None and self.step.consumes_gradients
+        return self.flat is not None and not self.step.reads and self.step.consumes_gradients
 
     def mismatch(self, call: Arguments) -> str | None:
         """What differs from the recorded call and state, if anything."""
         if call.form != self.form:
             return "the arguments' shapes, types or values"
-        if call.floats != self.floats and not call.floats_unlike(self.floats) <= self.lifted.keys():
-            return "a float argument"
+        if call.numbers != self.numbers and not call.numbers_unlike(self.numbers) <= self._lifted:
+            return "a number among the arguments"
         if self._unchanged():
             return None
         if broken := self._guards.broken():
@@ -100,12 +112,23 @@ class Captured:
             self._take_snapshot()
         return None
 
-    def load(self, call: Arguments) -> None:
-        arguments: Sequence[Tensor] = call.tensors
-        if self.lifted:
-            arguments = [*arguments, *(t.fill_(call.floats[i]) for i, t in self.lifted.items())]
+    def variables_for(self, call: Arguments) -> list[Variable]:
+        """The numbers that a successor should take as inputs: ours, and those that have changed."""
+        known = self._variables.variables if self._variables else []
+        places = call.numbers_unlike(self.numbers) - self._lifted
+        slots = [each for each in known if not isinstance(each, int)] + self._guards.changed_slots()
+        return [*sorted(self._lifted | places), *filter(can_vary, slots)]
+
+    def inputs_for(self, call: Arguments) -> Sequence[Tensor]:
+        return [*call.tensors, *self._variables.load(call)] if self._variables else call.tensors
+
+    def load(self, call: Arguments, noise: Held) -> None:
         inputs, last, self._loaded = self.step.inputs, self._loaded, call
+        arguments = self.inputs_for(call)
         inputs.load(arguments)
+        inputs.hold(noise)
+        if self.forks or len(arguments) > len(call.tensors):
+            return
         if last and all(map(is_, call.tensors, last.tensors)) and inputs.reads_in_place(arguments):
             call.expect_repeats()
 
@@ -140,14 +163,14 @@ class Captured:
         for leaf, gradient in pairs:
             leaf.grad = gradient if leaf.grad is None else leaf.grad.add_(gradient)
 
-    def passes_audit(self, call: Arguments) -> bool:
+    def passes_audit(self, call: Arguments, noise: Held) -> bool:
         """Record again and compare, to catch a change that guards cannot see."""
         self.audits += 1
         self.next_audit = tiering.next_audit(
             self.runs, self.step.recorded_operators, self.step.compiled
         )
         try:
-            seen = self._observe(call, joint=self.step.joint, only_tape=True)
+            seen = observe(self._setup._replace(call=call, noise=noise))
         except Uncapturable:
             return False
         except (*INVALID, *BAD_VALUE):
@@ -155,8 +178,10 @@ class Captured:
         except Exception as error:
             excuse(error)
             return False
-        newly_hooked = seen.recording.hooked and not self.hooked
-        return not newly_hooked and fingerprint(seen.recording.tape) == self.step.fingerprint
+        if seen.recording.hooked and not self.hooked:
+            return False
+        went_another_way = not self.forks and seen.outcomes != self._outcomes
+        return went_another_way or seen.fingerprint == self.step.fingerprint
 
     def _take_snapshot(self) -> None:
         """Snapshots that keep going stale are taken ever more seldom."""
@@ -165,26 +190,6 @@ class Captured:
             watched, tensors = [*watched, *self.flat.watched], [*tensors, *self.flat.parameters]
         self._unchanged = snapshot(watched, tensors)
         self._next_snapshot = self.runs + max(_FIRST_SNAPSHOT, self.runs // 8)
-
-    def _observe(self, call: Arguments, **options: bool) -> Observation:
-        with warnings.catch_warnings(), borrowed_generators():
-            warnings.simplefilter("ignore")  # The first recording has shown the model's own.
-            seen = Observation(self.objective, call, self.lifted, **options)
-        seen.recording.undo()
-        if seen.failure is not None:
-            raise seen.failure
-        return seen
-
-    def _with_floats_lifted(self, call: Arguments, expected: Tensor) -> Observation:
-        cause = "a float argument keeps changing, and a tensor cannot stand in for it"
-        try:
-            seen = self._observe(call)
-        except Exception as error:
-            raise Uncapturable(f"{cause}: {error}") from error
-        eps = agreement.precision([expected.dtype, torch.get_default_dtype()])
-        if not agreement.agree(lambda: [seen.recording.loss], [expected], [], eps):
-            raise Uncapturable(f"{cause}: the loss differs")
-        return seen
 
     def _flat(
         self, seen: Observation, optim: PyroOptim, others: Iterable[FlatOptim]

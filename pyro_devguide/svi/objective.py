@@ -6,14 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import pyro.infer
 from pyro import poutine
+from pyro.infer.trace_elbo import Trace_ELBO
+from pyro.infer.traceenum_elbo import TraceEnum_ELBO
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
-from pyro_devguide.capture import Uncapturable
-from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
+from pyro_devguide.elbo import SurrogateELBO
+from pyro_devguide.elbo.presets import Preset, enumerated_loss
 from pyro_devguide.placement.wrappers import SelfPlaced
+from pyro_devguide.svi.backward import OwnBackward
 
 
 class Objective(NamedTuple):
@@ -27,6 +29,10 @@ class Objective(NamedTuple):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.loss(self.model, self.guide, *args, **kwargs)
 
+    def result(self, loss: float) -> Any:
+        """What a step returns whose run had this value."""
+        return self.loss.result(loss) if isinstance(self.loss, OwnBackward) else loss
+
     def set_up(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Create our guide's parameters now, which spares a whole recording."""
         if isinstance(self.guide, SelfPlaced) and hasattr(self.guide, "initialize"):
@@ -35,18 +41,20 @@ class Objective(NamedTuple):
 
 
 def differentiable(loss_and_grads: Any) -> Callable[..., Tensor]:
-    """The function whose value and gradient are those of an ELBO's ``loss_and_grads``."""
+    """The function whose value and gradient are those of ``loss_and_grads``."""
     elbo: Any = getattr(loss_and_grads, "__self__", None)
     method = getattr(loss_and_grads, "__func__", None)
-    for kind in (SurrogateELBO, TraceEnum_ELBO, pyro.infer.TraceEnum_ELBO):
-        if method is kind.loss_and_grads:
-            return partial(kind.differentiable_loss, elbo)
-    if type(elbo) is pyro.infer.Trace_ELBO and method is pyro.infer.Trace_ELBO.loss_and_grads:
+    if method is Preset.loss_and_grads and elbo._implementation() is SurrogateELBO:
+        method = SurrogateELBO.loss_and_grads
+    if method is SurrogateELBO.loss_and_grads:
+        return partial(SurrogateELBO._eager_loss, elbo)
+    if method is TraceEnum_ELBO.loss_and_grads:
+        return partial(enumerated_loss, elbo)
+    if type(elbo) is Trace_ELBO and method is Trace_ELBO.loss_and_grads:
         twin = SurrogateELBO()  # The same estimate, without reading each site back to Python.
         vars(twin).update(vars(elbo))
-        return twin.differentiable_loss
-    name = "loss_and_grads" if elbo is None else f"{type(elbo).__module__}.{type(elbo).__name__}"
-    raise Uncapturable(f"{name} runs its own backward pass, unlike pyro_devguide's ELBOs")
+        return twin._eager_loss
+    return OwnBackward(loss_and_grads)
 
 
 class ParamLog(TraceMessenger):

@@ -150,6 +150,9 @@ class Replica:
             choose(model, guide, *call, Request())  # Its trial runs once, and not on the record.
             return svi._objective()._replace(model=model, guide=guide)
 
+        router.may_fork = (
+            False  # The noise that chose a graph would not be that of the other ranks.
+        )
         path = router.route(objective, *call, _pyro.HANDLERS)
         if isinstance(path, FailedRecording):
             return _from_autograd(path.backward(), path.sites, weight)

@@ -4,32 +4,39 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from pyro.infer.util import torch_item
 from pyro.optim import PyroOptim
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_devguide import _pyro
 from pyro_devguide.capture import Uncapturable
-from pyro_devguide.capture.guards.watch import is_autocasting, torch_settings
+from pyro_devguide.capture.guards.watch import is_transformed, torch_settings
 from pyro_devguide.capture.record import frames
 from pyro_devguide.capture.record.autograd import nodes_made
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import CaptureWarning
 from pyro_devguide.svi.arguments import Arguments
+from pyro_devguide.svi.forks import Forks, Way, drawing
 from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
-from pyro_devguide.svi.tiering import EAGER_NODES, Tiering
+from pyro_devguide.svi.tiering import EAGER_NODES, Budget, Tiering
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
+    from pyro_devguide.svi.observing import Observation
+    from pyro_devguide.svi.variables import Variable
 
-CAPTURES = 8  # Before a pause. It also bounds the graphs that are kept.
-_PAID_FOR = 200  # Steps after which a graph has earned its successor.
+_KEPT = 8  # Graphs, not counting those for the other ways that one forks.
+_RECENT = 32  # Calls that no graph served.
+_TRIES = 3  # For a model whose side effect may be that of a first run.
+_NO_WAY = Way(None, {})
 _log = logging.getLogger("pyro_devguide")
 
 
@@ -38,6 +45,7 @@ class FailedRecording(NamedTuple):
 
     loss: Tensor
     sites: Mapping[str, Any]
+    objective: Objective
 
     def backward(self) -> float:
         """Accumulate the gradients and return the loss."""
@@ -47,18 +55,24 @@ class FailedRecording(NamedTuple):
 
 
 class Router(Unwatched):
-    """Keeps the graphs of one training loop. Without a ``tiering``, every step is eager."""
+    """Keeps the graphs of one training loop. Without a ``tiering``, every step is eager.
 
-    def __init__(self, tiering: Tiering | None) -> None:
-        self._tiering = tiering
+    A ``quiet`` one never warns. Unless it ``may_fork``, it keeps one way of a branch at a time.
+    """
+
+    def __init__(self, tiering: Tiering | None, quiet: bool = False) -> None:
+        self._options = tiering, quiet
+        self._tiering, self.may_fork = tiering or Tiering(), True
+        self._budget = Budget(self._tiering)
         self._graphs: list[Captured] = []  # Most recently used first.
-        self._allowance = CAPTURES
+        self._forks: dict[Captured, Forks] = {}
+        self._way = _NO_WAY
         self._resume_at: float = tiering.eager_steps if tiering else torch.inf
-        self._warned = self._forgiven = False
+        self._warned, self._forgiven = quiet, False
         self._last_change: str | None = None
         self._obstacle: str | None = None  # The last that was logged.
-        self._eager_nodes = 0
-        self._last_floats: list[float] = []  # Of the last call that no graph served.
+        self._recent: deque[tuple[list, list]] = deque(maxlen=_RECENT)  # Forms and numbers.
+        self._eager_nodes = self._runs = self._failures = self._turns = 0
         self.steps = self.captures = 0
         self.current: Captured | None = None
         self.reason = (
@@ -66,7 +80,7 @@ class Router(Unwatched):
         )
 
     def __reduce__(self) -> tuple:
-        return Router, (self._tiering,)  # A copy captures for itself.
+        return Router, self._options  # A copy captures for itself.
 
     def route(
         self,
@@ -77,67 +91,80 @@ class Router(Unwatched):
         optim: PyroOptim | None = None,
         subject: object = None,
     ) -> Captured | FailedRecording | None:
-        """The path for the next step; None is eager. A graph comes loaded and ready to run.
+        """The path for the next step. A graph comes loaded; None is eager, within `working`.
 
-        ``objective`` may raise `Uncapturable`. Graphs serve only calls with an equal ``subject``.
+        Graphs serve only calls with an equal ``subject``.
         """
         self.steps += 1
-        last, self.current = self.current, None
-        if not self._graphs and self.steps < self._resume_at:
+        last, self.current, self._way = self.current, None, _NO_WAY
+        if not self._graphs and self.steps < self._resume_at - _RECENT:
             return None
-        if handlers or not torch.is_grad_enabled() or is_autocasting():
+        if handlers or not torch.is_grad_enabled() or is_transformed():
             # An outer step that is being recorded will take this one in.
-            if not any(isinstance(handler, ParamLog) for handler in handlers):
-                around = type(handlers[-1]).__name__ if handlers else "no_grad or autocast"
-                self._fall_back(f"the step is called under {around}")
+            if self.steps >= self._resume_at or self._graphs:
+                self._explain_handlers(handlers)
             return None
         context = optim, subject, _settings()
         try:
             if last is not None and last.serves_again(args, kwargs, context):
-                last.runs += 1
-                self.current = last
-                return last
+                return self._run(last)
             call = Arguments(args, kwargs)
             call.form.append(context)
             graph = self._matching(call)
+            if forks := self._forks.get(graph):  # type: ignore[arg-type]
+                self._way = forks.follow(call)
         except Exception as error:
             self._pause(_cause(error))
             return None
-        if graph is not None:
-            return self._use(graph, call)
-        last_floats, self._last_floats = self._last_floats, call.floats
-        if self.steps <= self._resume_at:
+        if graph is not None and (chosen := self._way.graph if forks else graph):
+            return self._use(chosen, call, graph)
+        variables = self._variables(call)
+        if not self._is_due(call, forks):
             return None
-        return self._capture(objective, call, optim, self._varying(call, last_floats))
+        return self._capture(objective, call, optim, variables, graph)
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Wraps an eager step. The more work it is, the sooner comes the first capture."""
         before = nodes_made()
-        yield
+        with drawing(self._way.noise):
+            yield
         self._eager_nodes += nodes_made() - before
-        waiting = self._tiering is not None and self._resume_at == self._tiering.eager_steps
-        if waiting and self._eager_nodes > EAGER_NODES:
+        if self._resume_at == self._tiering.eager_steps and self._eager_nodes > EAGER_NODES:
             self._resume_at = min(self._resume_at, self.steps)
 
     def count(self, graph: Captured, runs: int) -> None:
         """Note further runs of the graph that `route` gave."""
         self.steps += runs
+        self._runs += runs
         graph.runs += runs
 
     @contextmanager
     def retrying(self, graph: Captured) -> Iterator[None]:
         """Wraps the eager step that replaces a run which failed an assumption."""
-        with graph.step.inputs.same_noise():
+        with drawing(graph.step.inputs.drawn()()):
             yield
-        if graph.step.branch:  # No error, so the model took the other way.
-            self._drop(graph)
+        if graph.step.reads and not graph.forks:  # No error, so the model took the other way.
+            # A flag may flip only once, as when annealing ends. A number will move again.
+            self._turns += 1 if all(read.is_flag for read in graph.step.reads) else 2
+            self._drop(graph, _branch(graph))
+
+    def stop(self, reason: str) -> None:
+        """Run eagerly for good."""
+        self._keep([])
+        self.current, self._resume_at = None, torch.inf
+        self._fall_back(reason)
 
     def explain(self) -> str:
         if self.current is None:
             return f"Steps run eagerly, because {self.reason}."
         cause = f", after a change in {self._last_change}" if self.captures > 1 else ""
         return f"{self.current.explain()}\nCaptures: {self.captures}{cause}."
+
+    def _explain_handlers(self, handlers: Sequence[Messenger]) -> None:
+        if not any(isinstance(handler, ParamLog) for handler in handlers):
+            around = type(handlers[-1]).__name__ if handlers else "no_grad, autocast or a transform"
+            self._fall_back(f"the step is called under {around}")
 
     def _matching(self, call: Arguments) -> Captured | None:
         for graph in self._graphs:
@@ -147,84 +174,148 @@ class Router(Unwatched):
                 self._last_change = change
         return None
 
-    def _varying(self, call: Arguments, last_floats: list[float]) -> set[int]:
-        """The places of the float arguments that have been seen to change."""
-        for graph in self._graphs:
-            if graph.form == call.form:
-                return {*graph.lifted, *call.floats_unlike(graph.floats)}
-        return call.floats_unlike(last_floats) if len(last_floats) == len(call.floats) else set()
+    def _variables(self, call: Arguments) -> Callable[[], list[Variable]]:
+        """Gives the numbers that have been seen to change."""
+        if graph := next((each for each in self._graphs if each.form == call.form), None):
+            return partial(graph.variables_for, call)
+        alike = [numbers for form, numbers in self._recent if form == call.form]
+        return lambda: list(call.numbers_unlike(alike[-1]) if alike else ())
 
-    def _use(self, graph: Captured, call: Arguments) -> Captured | None:
-        step = graph.step
-        graph.load(call)
-        due = graph.runs >= graph.next_audit and not step.branch_varies
-        if due and not graph.passes_audit(call):
-            self._distrust(graph)
+    def _is_due(self, call: Arguments, forks: Forks | None) -> bool:
+        """Whether to record. A patient router waits until a case has come up twice."""
+        if forks is not None:
+            self._last_change = _branch(self._graphs[0])
+            cost = Budget.RECORDING if forks.share else Budget.CAPTURE
+            recurs, waited = forks.share or self._way.misses > 1, self._resume_at < 2 * self.steps
+        else:
+            recurs = any(form == call.form for form, _ in self._recent)
+            self._recent.append((call.form, call.numbers))
+            cost, waited = Budget.CAPTURE, self.steps > self._resume_at
+            if not (recurs or self._graphs):
+                self._last_change = "the arguments' shapes, types or values"
+        if not waited:
+            return False
+        affordable = self._budget.covers(cost, self.steps, self._runs)
+        if affordable and (recurs or not self._tiering.eager_steps):
+            return True
+        reason = f"capture would not pay, given the changes in {self._last_change}"
+        self.reason = reason
+        if 2 * self._runs < self.steps and (not affordable or self.steps > 100) and not forks:
+            self._fall_back(reason)
+        return False
+
+    def _run(self, graph: Captured) -> Captured:
+        graph.runs += 1
+        self._runs += 1
+        self.current = graph
+        return graph
+
+    def _use(self, graph: Captured, call: Arguments, first: Captured) -> Captured | None:
+        """``first`` is the graph that stands for all the ways of a fork."""
+        step, noise = graph.step, self._way.noise
+        graph.load(call, noise)
+        if graph.runs >= graph.next_audit and not graph.passes_audit(call, noise):
+            self._distrust(graph, first)
             return None
         if not (step.compiled or step.obstacle):
             sizes = step.recorded_operators, step.program.size
-            if self._tiering is not None and self._tiering.compiles(
-                graph.runs, *sizes, step.compilation
-            ):
+            if self._tiering.compiles(graph.runs, *sizes, step.compilation):
                 step.compile()
                 self._report(graph)
-        if graph is not self._graphs[0]:
-            self._graphs.remove(graph)
-            self._graphs.insert(0, graph)
-        graph.runs += 1
-        self.current = graph
-        return graph
+        if first is not self._graphs[0]:
+            self._graphs.remove(first)
+            self._graphs.insert(0, first)
+        return self._run(graph)
 
     def _capture(
         self,
         make_objective: Callable[[], Objective],
         call: Arguments,
         optim: PyroOptim | None,
-        lifted: set[int],
+        variables: Callable[[], list[Variable]],
+        first: Captured | None,
     ) -> Captured | FailedRecording | None:
-        if self._graphs and self._graphs[0].runs >= _PAID_FOR:
-            self._allowance = max(self._allowance, 1)
-        if self._allowance <= 0:
-            self._pause(f"of repeated changes in {self._last_change}")
-            return None
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
-            from pyro_devguide.svi.captured import Captured
-            from pyro_devguide.svi.observing import Observation
+            from pyro_devguide.svi.observing import Observation, Setup
 
-            objective = make_objective()
+            objective = first.objective if first else make_objective()
         except Exception as error:
             self._pause(_cause(error))
             return None
         objective.set_up(call.args, call.kwargs)
-        seen = Observation(objective, call, {})
+        seen = Observation(Setup(objective, call, self._way.noise))
         if seen.failure is not None:
-            self._allowance -= 3  # So that a lasting side effect is reported by the third step.
+            self._failures += 1
             self.reason = _cause(seen.failure)
-            if not seen.passing or self._allowance <= 0:
+            if not seen.passing or self._failures >= _TRIES:
                 self._pause(self.reason)
-            return FailedRecording(seen.recording.loss, seen.sites)
+            return FailedRecording(seen.recording.loss, seen.sites, objective)
         seen.recording.undo()
         if not seen.recording.finite:
             self.reason = "the loss or a gradient is not finite"
             if seen.recording.hooked:  # A hook may mend them, and so for every step.
                 self._pause(self.reason)
             return None
-
-        self._allowance -= 1
-        flats = [graph.flat for graph in self._graphs if graph.flat]
         try:
-            at_once = partial(cast(Tiering, self._tiering).compiles_at_once, self.captures)
-            graph = Captured(objective, call, seen, lifted, optim, flats, at_once)
+            graph = self._graph_of(seen, optim, variables(), first)
+            if graph is not None and first is None and graph.forks:
+                self._way = self._forks[graph].follow(call)
+                first, graph = graph, self._way.graph
         except Exception as error:
             self._pause(_cause(error))
             return None
+        return graph and self._use(graph, call, first or graph)
+
+    def _graph_of(
+        self,
+        seen: Observation,
+        optim: PyroOptim | None,
+        variables: list[Variable],
+        first: Captured | None,
+    ) -> Captured | None:
+        from pyro_devguide.svi.captured import Captured
+
+        must_fork = self._turns > 1 or first is not None or seen.reads_a_varying_number
+        seen = seen.following(variables, must_fork and self.may_fork)
+        must_fork = self._turns > 1 or first is not None or seen.reads_a_varying_number
+        forks = self._forks[first] if first else None
+        if forks is not None:
+            twin = forks.graphs.get(seen.fingerprint)
+            if (
+                twin
+                and twin.sites.keys() == seen.sites.keys()
+                and not twin.mismatch(seen.setup.call)
+            ):
+                self._budget.spend(Budget.RECORDING)
+                forks.add(twin, seen.outcomes)
+                return twin
+            if forks.share and self._tiering.eager_steps:
+                forks.share = False
+                self._budget.spend(Budget.RECORDING)
+                return None
+
+        self._budget.spend(Budget.CAPTURE)
+        flats = [graph.flat for graph in self._graphs if graph.flat]
+        graph = Captured(
+            seen, optim, flats, self._tiering, self.captures, must_fork and self.may_fork
+        )
         self._report(graph)
-        self.captures += 1
-        self._resume_at = self.steps + (self._tiering.eager_steps if self._tiering else 0)
+        self.captures, self._failures = self.captures + 1, 0
         self.reason = "the last capture has not yet paid for another"
-        self._graphs = [graph, *self._graphs[: CAPTURES - 1]]
-        return self._use(graph, call)
+        if forks is not None:
+            forks.share = False
+            forks.add(graph, seen.outcomes)
+            return graph
+        self._resume_at = self.steps + self._tiering.eager_steps
+        self._keep([graph, *self._graphs[: _KEPT - 1]])
+        if graph.forks:
+            self._forks[graph] = Forks(graph, seen.outcomes)
+        return graph
+
+    def _keep(self, graphs: list[Captured]) -> None:
+        self._graphs = graphs
+        self._forks = {graph: self._forks[graph] for graph in graphs if graph in self._forks}
 
     def _report(self, graph: Captured) -> None:
         if (obstacle := graph.step.obstacle) and obstacle != self._obstacle:
@@ -233,25 +324,20 @@ class Router(Unwatched):
                 "pyro_devguide: steps are %s: %s", graph.step.backend.description, obstacle
             )
 
-    def _drop(self, graph: Captured) -> None:
-        branch = graph.step.branch
-        change = f"the way that a branch goes ({branch})" if branch else "the model's operators"
-        self._graphs.remove(graph)
+    def _drop(self, graph: Captured, change: str) -> None:
+        self._keep([each for each in self._graphs if each is not graph])
         self.current, self._last_change, self.reason = None, change, f"{change} changed"
 
-    def _distrust(self, graph: Captured) -> None:
-        if graph.step.branch:
-            self._drop(graph)
-        elif graph.audits == 1 and not self._forgiven:  # A cache that the first run filled.
+    def _distrust(self, graph: Captured, first: Captured) -> None:
+        if graph.audits == 1 and not self._forgiven:  # A cache that the first run filled.
             self._forgiven = True
-            self._drop(graph)
+            self._drop(first, "the model's operators")
         else:
-            self._graphs, self._resume_at = [], torch.inf
-            self._fall_back("the model depends on something that guards cannot see")
+            self.stop("the model depends on something that guards cannot see")
 
     def _pause(self, reason: str) -> None:
         """Pauses double in length, so a run of any length spends little on vain captures."""
-        self._resume_at, self._allowance = 2 * self.steps + 1000, 2
+        self._resume_at, self._failures = 2 * self.steps + 1000, 0
         self._fall_back(reason)
 
     def _fall_back(self, reason: str) -> None:
@@ -260,6 +346,10 @@ class Router(Unwatched):
             self._warned = True
             message = f"Steps run eagerly, because {reason}. compile=False silences this warning."
             warnings.warn(message, CaptureWarning, stacklevel=frames.user_level())
+
+
+def _branch(graph: Captured) -> str:
+    return f"what Python reads from a tensor ({graph.step.reads[0].line})"
 
 
 def _cause(error: Exception) -> str:

@@ -15,6 +15,7 @@ EAGER_NODES = 3000
 
 _EAGER_OPERATOR = 10  # Stock Pyro's step, for each operator of its forward pass.
 _REPLAYED_OPERATOR = 4
+_CHECKED_BYTES = 1000  # In a microsecond, by the guard on an array.
 _COMPILED_AT_ONCE = 3  # Graphs. A run that needs more is likely to drop them soon.
 
 
@@ -22,10 +23,14 @@ class Tiering(NamedTuple):
     eager_steps: int = 0  # At most, before each capture.
     patient: bool = False  # Whether a slow compiler waits until replaying has cost as much.
     never_behind: bool = False  # And until the time saved covers a cold compile.
+    recaptures: int = 7  # Those that are risked before any has paid.
 
     def compiles_at_once(self, captures: int, compilation: Compilation) -> bool:
         """Given the number of earlier captures."""
         return captures < _COMPILED_AT_ONCE and (compilation.is_quick or not self.patient)
+
+    def guards_pay(self, checked_bytes: int, recorded: int) -> bool:
+        return not self.eager_steps or checked_bytes < recorded * _EAGER_OPERATOR * _CHECKED_BYTES
 
     def compiles(self, runs: int, recorded: int, replayed: int, compilation: Compilation) -> bool:
         """Given the operators of an eager step and of a replay."""
@@ -35,9 +40,26 @@ class Tiering(NamedTuple):
 
 
 AT_ONCE = Tiering()
-AUTO = Tiering(eager_steps=30, patient=True, never_behind=True)
+AUTO = Tiering(eager_steps=30, patient=True, never_behind=True, recaptures=2)
 # Eager and captured steps draw different numbers, so a run that may be resumed has no eager ones.
 CAPTURED_THROUGHOUT = Tiering(patient=True)
+
+
+class Budget:
+    """What captures may spend, in eager steps: what graphs have saved, and a little more."""
+
+    CAPTURE, RECORDING = 25, 3
+    _SAVED, _RISKED = 0.8, 0.05  # By a step from a graph, and by an eager one.
+
+    def __init__(self, tiering: Tiering) -> None:
+        self._granted, self._spent = (1 + tiering.recaptures) * self.CAPTURE, 0
+
+    def covers(self, cost: int, steps: int, from_graphs: int) -> bool:
+        earned = self._SAVED * from_graphs + self._RISKED * (steps - from_graphs)
+        return self._spent + cost <= self._granted + earned
+
+    def spend(self, cost: int) -> None:
+        self._spent += cost
 
 
 def next_audit(runs: int, recorded: int, compiled: bool) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyro.infer
+from pyro.infer.elbo import ELBO
 from pyro.infer.util import zero_grads
 from pyro.optim import PyroOptim
 from torch import Tensor
@@ -67,9 +68,9 @@ class SVI(pyro.infer.SVI):
         )
         if isinstance(loss, Jit):  # One capture is enough, and ours includes the optimiser.
             self.loss_and_grads = super(Jit, loss).loss_and_grads  # type: ignore[misc]
-        self._loss_is_differentiable = not (loss_and_grads or isinstance(loss, pyro.infer.ELBO))
-        self._router = Router(self._tiering(compile))
+        self._loss_is_differentiable = not (loss_and_grads or isinstance(loss, ELBO))
         sharding = Sharding.of(shard)
+        self._router = Router(self._tiering(compile))
         self._replica = Replica(sharding, may_capture=bool(compile)) if sharding else None
 
     @property
@@ -91,9 +92,11 @@ class SVI(pyro.infer.SVI):
                 return super().step(*args, **kwargs)
         if isinstance(path, FailedRecording):
             loss = self._finish(path)
-            return super().step(*args, **kwargs) if math.isnan(loss) else loss
+            return (
+                super().step(*args, **kwargs) if math.isnan(loss) else path.objective.result(loss)
+            )
         if not math.isnan(loss := self._run(path)):
-            return loss
+            return path.objective.result(loss)
         with self._router.retrying(path):
             return super().step(*args, **kwargs)
 

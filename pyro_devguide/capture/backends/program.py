@@ -31,7 +31,7 @@ class Program:
             self.tape = tape = recorder.finish(outputs)
         finally:
             recorder.memory.undo()
-        if tape.branch is not None:
+        if tape.reads:
             raise Uncapturable("a backward pass branches on a value")
         tape.nodes = pruned(tape.nodes, [*tape.outputs, *tape.writes.values()])
         self.written = [i for i, value in enumerate(tape.inputs) if value in tape.writes]

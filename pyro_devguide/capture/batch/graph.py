@@ -41,6 +41,9 @@ class BatchedGraph:
         ends = [*outputs, *(window._replace(detached=True) for window in rest)]
         self._plan = Plan(tape.nodes, ends, inputs.pools, passes, _invoke)
         self.size = self._plan.size
+        made = [*(value for node in tape.nodes for value in node.outputs), *tape.noise]
+        # About how many numbers a run holds that another run of the same batch cannot share.
+        self.elements = 1 + sum(value.size for value in made if value and value.varies)
 
     def __call__(self, tensors: Sequence[Tensor], recorded_draws: bool = False) -> Evaluation:
         """``tensors`` begin with one for each of ``inputs.values``."""

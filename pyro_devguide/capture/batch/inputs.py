@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +45,8 @@ class Inputs:
         self._scatters: list[tuple[list[Tensor], tuple[Tensor, ...]]] = []
         self._fills: list[Callable[[], Any]] = []
         self._laws: dict[int, tuple] = {}  # By slot.
-        self._draws: list[tuple[Hashable, tuple[Tensor, int, Value]]] = []
+        self._draws: list[tuple[tuple, tuple[Tensor, int, Value]]] = []
+        self._held: noise.Held = {}
         self._place = {id(tensor): i for i, tensor in enumerate(arguments)}
 
         self._sources, loose = tape.inputs, dict(tape.inputs)
@@ -110,18 +111,25 @@ class Inputs:
     def draw(self) -> None:
         for fill in self._fills:
             fill()
+        while self._held:
+            draw, (_, values) = self._held.popitem()
+            _part(*self._draws[draw][1]).copy_(values)
+
+    def hold(self, held: noise.Held) -> None:
+        """Give the next run this noise."""
+        self._held = dict(held)
+
+    def drawn(self) -> Callable[[], noise.Held]:
+        """Gives a copy of the last run's noise, which is split into its draws only if needed."""
+        copies = {id(self.tensors[slot]): self.tensors[slot].clone() for slot in self._laws}
+        return lambda: {
+            draw: (law, _part(copies[id(memory)], start, value))
+            for draw, (law, (memory, start, value)) in enumerate(self._draws)
+        }
 
     def noise_rows(self, count: int) -> dict[int, Tensor]:
         """New noise for ``count`` runs, by slot."""
         return {slot: noise.rows(law, count, self.values[slot]) for slot, law in self._laws.items()}
-
-    def same_noise(self) -> noise.Redraw:
-        """A mode in which eager code draws what the graph last saw."""
-        return noise.Redraw(self._each_draw())
-
-    def _each_draw(self) -> Iterator[tuple[Hashable, Tensor]]:
-        for law, (memory, start, value) in self._draws:
-            yield law, memory.view(-1)[start : start + value.size].view(value.shape)
 
     def _add(self, value: Value, tensor: Tensor) -> None:
         self.values.append(value)
@@ -186,3 +194,7 @@ class Inputs:
                 places[value] = (memory, start, value)
                 start += value.size
         self._draws = [(each.law, places[value]) for value, each in tape.noise.items()]
+
+
+def _part(memory: Tensor, start: int, value: Value) -> Tensor:
+    return memory.view(-1)[start : start + value.size].view(value.shape)

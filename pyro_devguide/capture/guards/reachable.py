@@ -6,7 +6,7 @@ followed. A training loop may then keep its counters beside the model without fo
 
 from __future__ import annotations
 
-import array
+import contextvars
 import dataclasses
 import functools
 import logging
@@ -14,20 +14,33 @@ import operator
 import pickle
 import random
 import sys
+import threading
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from pyro_devguide.capture.guards.watch import Gauge, Guards, Slot, same
+from pyro_devguide.capture.guards import contents
+from pyro_devguide.capture.guards.parts import Peephole
+from pyro_devguide.capture.guards.watch import MISSING, Gauge, Guards, Slot, attribute, same
 from pyro_devguide.capture.record.frames import is_library
 
-MISSING = object()
-_LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Tensor, logging.Logger)
+_LEAVES = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    torch.Tensor,
+    logging.Logger,
+    Peephole,
+)
 _DYNAMIC_LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "globals", "asdict", "attrgetter"}
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -51,13 +64,15 @@ class ReachableState:
     """A snapshot of all that ``roots`` can reach. Objects of an ``opaque`` type are not entered.
 
     ``watched`` must stay the same between steps. ``generators`` may move between steps, but not
-    during one. ``iterator`` names a reachable iterator, whose position cannot be seen at all.
+    during one. ``unseen`` says why something in reach cannot be watched at all. ``routes`` counts,
+    by id, the references that lead to each object.
     """
 
     def __init__(self, roots: Mapping[str, Any], opaque: tuple[type, ...] = ()) -> None:
         self.watched: list[Slot | Gauge] = []
         self.generators: list[Gauge] = []
-        self.iterator: str | None = None
+        self.unseen: str | None = None
+        self.routes: Counter[int] = Counter()
         self._opaque = (*_LEAVES, *opaque)
         self._seen: dict[int, Any] = {}
         self._mentioned: set[str] = set()
@@ -67,7 +82,10 @@ class ReachableState:
         self._queue.append((np.random.mtrand._rand, "NumPy's random generator", True))
         while self._queue:
             item, name, users = self._queue.popleft()
-            if id(item) not in self._seen and not isinstance(item, self._opaque):
+            if isinstance(item, self._opaque):
+                continue
+            self.routes[id(item)] += 1
+            if id(item) not in self._seen:
                 self._seen[id(item)] = item
                 self._visit(item, name[-80:], users)
 
@@ -75,7 +93,7 @@ class ReachableState:
         """State that moves at every run, and that no guard can follow."""
         if moved := next((g.name for g in self.generators if g.changed()), None):
             return f"it draws random numbers from {moved}"
-        return self.iterator and f"it may advance the iterator {self.iterator}"
+        return self.unseen
 
     def _slot(self, read: Callable, holder: Any, key: Any, name: str, users: bool) -> None:
         value = read(holder, key)
@@ -99,19 +117,22 @@ class ReachableState:
             self._class(item)
         elif isinstance(item, weakref.ref):
             self._queue.append((item(), name, users))
-        elif isinstance(item, np.ndarray):
-            self._gauge(_array_contents, item, name, users)
-        elif isinstance(item, array.array | bytearray):
-            self._gauge(bytes, item, name, users)
-        elif type(item).__module__.startswith("pandas") and hasattr(item, "to_numpy"):
-            self._gauge(_table_contents, item, name, users)
+        elif isinstance(item, (np.ndarray, *contents.BUFFERS)) or contents.is_table(item):
+            self._gauge(contents.contents, item, name, users)
+        elif isinstance(item, contents.WRAPPERS):
+            if users and not is_library(getattr(item, "__dict__", {}).get("__module__")):
+                self._gauge(contents.Referents, item, name, users)
+                self._queue.extend((each, name, users) for each in contents.Referents(item).objects)
+        elif isinstance(item, contextvars.ContextVar):
+            self._slot(contextvars.ContextVar.get, item, MISSING, name, users)
         elif not _is_our_record(item):
             self._contents(item, name, users)
             self._attributes(item, name)
 
     def _contents(self, item: Any, name: str, users: bool) -> None:
         if isinstance(item, dict):
-            self._gauge(len, item, name, users)
+            self._gauge(_Same if users and len(item) > 1 else len, item, name, users)
+            self._queue.extend((key, name, users) for key in item)
             for key in item:
                 self._slot(dict.get, item, key, f"{name}[{_label(key)}]", users)
         elif isinstance(item, set):
@@ -119,7 +140,9 @@ class ReachableState:
         elif isinstance(item, list | deque):
             self._gauge(_Same if item else len, item, name, users)
         elif isinstance(item, Iterator) and users and not hasattr(item, "write"):
-            self.iterator = name
+            self.unseen = f"it may advance the iterator {name}"
+        elif users and contents.hides_state(type(item)):
+            self.unseen = f"guards cannot see into {name}, a {type(item).__name__}"
         if isinstance(item, list | deque | set | tuple | frozenset):
             self._queue.extend((each, f"{name}[{i}]", users) for i, each in enumerate(item))
         for kind, links in _LINKS.items():
@@ -139,10 +162,12 @@ class ReachableState:
             else:
                 for key in state:
                     self._slot(dict.get, state, key, f"{name}.{key}", False)
-        for base in ours:
+        elif isinstance(item, threading.local):
+            self._queue.append((vars(item), name, True))
+        for base in (each for each in kind.__mro__ if "__slots__" in vars(each)):
             for key, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType):
-                    self._when_mentioned(key, (_attribute, item, key, f"{name}.{key}", True))
+                    self._when_mentioned(key, (attribute, item, key, f"{name}.{key}", base in ours))
 
     def _namespace(self, state: Any, keys: Iterable[str], name: str, inherited: frozenset) -> None:
         read = dict.get if isinstance(state, dict) else types.MappingProxyType.get
@@ -172,7 +197,7 @@ class ReachableState:
         users = not is_library(function.__globals__.get("__name__"))
         code = function.__code__
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._slot(_attribute, cell, "cell_contents", key, users)
+            self._slot(attribute, cell, "cell_contents", key, users)
         for key in ("__code__", "__defaults__", "__kwdefaults__")[not users :]:
             self._slot(getattr, function, key, f"{function.__name__}.{key}", users)
         self._namespace(vars(function), vars(function), function.__name__, frozenset())
@@ -230,23 +255,6 @@ class _Same(list):
 
 def _size(holder: Any, _: None) -> int:
     return len(holder)
-
-
-def _attribute(holder: Any, key: str) -> Any:
-    try:
-        return getattr(holder, key)
-    except (AttributeError, ValueError):  # The latter from an empty closure cell.
-        return MISSING
-
-
-def _array_contents(values: np.ndarray) -> tuple:
-    return values.shape, values.tobytes()
-
-
-def _table_contents(table: Any) -> tuple:
-    columns = [column for _, column in table.items()] if table.ndim == 2 else [table]
-    arrays = (column.to_numpy() for column in columns)
-    return tuple(a.tolist() if a.dtype == object else a.tobytes() for a in arrays)
 
 
 def _label(key: Any) -> str:

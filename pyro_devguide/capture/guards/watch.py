@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from operator import attrgetter, call, is_
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from pyro_devguide.capture.record.autograd import hooks_of, is_hooked
 
+MISSING = object()
 _TENSOR = "the memory, shape or requires_grad of a tensor"
 _FEW, _LARGE = 4, 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
 _PLAIN = (numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -58,6 +61,22 @@ class Gauge(NamedTuple):
         return self.read(self.holder) != self.value
 
 
+def attribute(holder: Any, key: str) -> Any:
+    try:
+        return getattr(holder, key)
+    except (AttributeError, ValueError):  # The latter from an empty closure cell.
+        return MISSING
+
+
+WRITERS: dict[Callable, Callable] = {dict.get: dict.__setitem__, attribute: setattr}
+"""How to put another object in a slot, by the way that it is read."""
+
+
+def identity(watched: Slot | Gauge) -> tuple:
+    """Equal for two that watch the same place."""
+    return id(watched.holder), watched.key if isinstance(watched, Slot) else None
+
+
 def same(first: Any, second: Any) -> bool:
     if first is second:
         return True
@@ -84,6 +103,16 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     if TensorGuards is None or not plain:
         return None
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_transformed() -> bool:
+    """Whether torch does more to an operator than run it, which a graph would not follow."""
+    return bool(
+        is_autocasting()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def torch_settings() -> tuple:
@@ -126,20 +155,22 @@ class Guards:
         self.memory = MemoryGuard([t for t in tensors if brief and t.layout is torch.strided])
         closely = (t for t in tensors if not brief or t.layout is not torch.strided)
         watched = [*watched, *(Gauge(_place, t, _place(t), _TENSOR, False) for t in closely)]
-        by_holder: dict[int, list[Slot]] = {}
-        for slot in watched:
-            if isinstance(slot, Slot):
-                by_holder.setdefault(id(slot.holder), []).append(slot)
-        self._slots: list[Slot] = []
-        self._gauges = [gauge for gauge in watched if isinstance(gauge, Gauge)]
-        self._dicts: list[list[Slot]] = []
-        for slots in by_holder.values():
+        by_holder: dict[int, list[Slot | Gauge]] = {}
+        for each in watched:
+            # Reordering an OrderedDict leaves its version as it was.
+            is_order = isinstance(each, Gauge) and isinstance(each.holder, OrderedDict)
+            by_holder.setdefault(id(each if is_order else each.holder), []).append(each)
+        single: list[Slot | Gauge] = []
+        self._dicts: list[list[Slot | Gauge]] = []
+        for group in by_holder.values():
             # A module's globals change at every turn of a script's loop; a library's object rests.
-            most = _LARGE if any(slot.users for slot in slots) else _FEW
-            if len(slots) > most and isinstance(slots[0].holder, dict):
-                self._dicts.append(slots)
+            most = _LARGE if any(each.users for each in group) else _FEW
+            if len(group) > most and isinstance(group[0].holder, dict):
+                self._dicts.append(group)
             else:
-                self._slots += slots
+                single += group
+        self._slots = [each for each in single if isinstance(each, Slot)]
+        self._gauges = [each for each in single if isinstance(each, Gauge)]
         self._versioned = [slots[0].holder for slots in self._dicts]
         self._versions = list(map(dict_version, self._versioned))
         self._slot_columns: list[list] = [[slot[i] for slot in self._slots] for i in range(4)]
@@ -150,6 +181,10 @@ class Guards:
         """With ``memory``, all that `broken` looks at."""
         versions = [Gauge(dict_version, each, None, "", False) for each in self._versioned]
         return [*self._slots, *self._gauges, *versions]
+
+    def changed_slots(self) -> list[Slot]:
+        slots = chain(self._slots, *self._dicts)
+        return [slot for slot in slots if isinstance(slot, Slot) and slot.changed()]
 
     def broken(self) -> str | None:
         """The name of something that has changed, if anything has."""

@@ -95,6 +95,12 @@ class Builder:
     def assume_equal(self, first: Window, second: Window) -> None:
         self.assume(self.call(aten.eq.Tensor, first, second, shape=first.shape, dtype=torch.bool))
 
+    def assume_shows(self, window: Window, expected: Tensor) -> None:
+        if expected.dtype is torch.bool and expected.numel() == 1 and expected.item():
+            self.assume(window)
+        else:
+            self.assume_equal(window, self.constant(expected).whole().expand(window.shape))
+
     def _single(self, node: Node, shape: Shape, dtype: torch.dtype) -> Window:
         (value,) = self.node(node, [(shape, dtype, node.operands[0].value.device, None)])
         return value.whole()  # type: ignore[union-attr]

@@ -39,6 +39,25 @@ def pruned(nodes: Sequence[Node], outputs: Iterable[Window]) -> list[Node]:
     return kept[::-1]
 
 
+def upstream(tape: Tape, outputs: Sequence[Window]) -> Tape:
+    """The part of ``tape`` that ``outputs`` depend on."""
+    needed, nodes = {w.value for w in outputs}, []
+    for node in reversed(tape.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(w.value for w in node.operands)
+            nodes.append(node)
+    inputs = {value: source for value, source in tape.inputs.items() if value in needed}
+    noise = {value: drawn for value, drawn in tape.noise.items() if value in needed}
+    return Tape(nodes[::-1], inputs, noise, list(outputs))
+
+
+def assume_reads(tape: Tape, passes: Passes) -> None:
+    """Make the tape valid only while Python would read what it read."""
+    builder = Builder(tape, passes)
+    for window, read in tape.reads.items():
+        builder.assume_shows(window, read.value)
+
+
 def on_gradient_path(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[Node | None]:
     """The nodes whose backward autograd would run.
 
@@ -135,10 +154,15 @@ def order_free_concats(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[
     }
 
 
-def fingerprint(tape: Tape) -> bytes:
-    """Equal for two tapes only if they compute the same from their inputs and noise."""
+def fingerprint(tape: Tape, arguments: Sequence[torch.Tensor]) -> bytes:
+    """Equal for two tapes only if they compute the same from the same tensors and noise.
+
+    What their code read into Python may differ.
+    """
     digest = hashlib.blake2b()
-    numbers: dict[Value | None, int] = {}
+    numbers: dict[Value | None, int] = {v: i for i, v in enumerate([*tape.inputs, *tape.noise])}
+    places = {id(tensor): i for i, tensor in enumerate(arguments)}
+    sources = [(places.get(id(t), id(t)), id(part)) for t, part in tape.inputs.values()]
 
     def describe(windows: Iterable[Window]) -> list[tuple]:
         described = []
@@ -152,6 +176,7 @@ def fingerprint(tape: Tape) -> bytes:
         digest.update(repr((id(node.op), node.args, node.kwargs, describe(node.operands))).encode())
         for value in node.outputs:
             numbers.setdefault(value, len(numbers))
-    ends = describe([*tape.outputs, *tape.writes.values(), *tape.assumptions])
-    digest.update(repr((ends, [noise.law for noise in tape.noise.values()])).encode())
+    ends = describe([*tape.outputs, *tape.writes.values(), *tape.assumptions, *tape.reads])
+    laws = [(noise.law, value.shape) for value, noise in tape.noise.items()]
+    digest.update(repr((sources, ends, laws)).encode())
     return digest.digest()

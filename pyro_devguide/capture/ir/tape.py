@@ -168,6 +168,25 @@ class Noise(NamedTuple):
     stream: Any = None  # See `streams`.
 
 
+class Read(NamedTuple):
+    """What Python saw of a tensor, where, and after how many draws of noise."""
+
+    value: Tensor
+    line: str
+    draws: int
+
+    @property
+    def is_flag(self) -> bool:
+        return self.value.dtype is torch.bool and self.value.numel() == 1
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether it is one whole number, of any dtype, and so may well come up again."""
+        if self.value.numel() != 1 or self.is_flag or self.value.is_complex():
+            return False
+        return float(self.value).is_integer()
+
+
 @dataclass
 class Tape:
     """Nodes in an order that can be run, with all that enters and leaves them."""
@@ -178,8 +197,7 @@ class Tape:
     outputs: list[Window] = field(default_factory=list)
     writes: dict[Value, Window] = field(default_factory=dict)  # Inputs changed in place.
     assumptions: dict[Window, None] = field(default_factory=dict)  # Booleans that must hold.
-    branch: str | None = None  # The first user line that an assumption stands for.
-    branch_varies: bool = False  # Whether some branch follows noise or parameters.
+    reads: dict[Window, Read] = field(default_factory=dict)  # It holds only for these values.
     calls: int = 0  # Operators run, views included.
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,19 +18,19 @@ aten = torch.ops.aten
 _EXACT_AS_TENSORS = {torch.float32, torch.float64, torch.int64}
 
 
-def constant(builder: Builder, tensor: Tensor) -> Window:
-    """A window that always shows what ``tensor`` holds now."""
-    value, shape = builder.constant(tensor), tuple(tensor.shape)
-    return value.whole().expand(shape) if tensor.numel() <= 1 else value.whole()
-
-
 def admit_constant(memory: Memory, tensor: Tensor) -> None:
     if tensor.numel():
         memory.create(span(tensor), memory.builder.constant(span(tensor)))
 
 
-def lift_number(builder: Builder, node: Node, args: Sequence[Any], overload: Any) -> None:
-    """Turn ``x * 0.3`` into a product of tensors, which batches with another site's ``x * 0.4``."""
+def lift_number(
+    builder: Builder, node: Node, args: Sequence[Any], overload: Any, read: Mapping[int, Window]
+) -> None:
+    """Turn ``x * 0.3`` into a product of tensors, which batches with another site's ``x * 0.4``.
+
+    An integer that equals one which was ``read`` from a tensor is taken from that tensor. This
+    changes no result, and lets tapes that differ only in that integer share a graph.
+    """
     if len(args) != 2:
         return
     place = 1 if isinstance(args[0], Tensor) else 0
@@ -38,7 +38,11 @@ def lift_number(builder: Builder, node: Node, args: Sequence[Any], overload: Any
         return
     (operand,), dtype = node.operands, torch.result_type(*args)
     if dtype in _EXACT_AS_TENSORS and dtype is operand.value.dtype:
-        number = builder.number(args[place], dtype, operand.value.device).whole()
+        device = operand.value.device
+        if type(args[place]) is int and args[place] in read and operand.value.constant is None:
+            number = builder.converted(read[args[place]], dtype, device).whole()
+        else:
+            number = builder.number(args[place], dtype, device).whole()
         node.op, node.args = overload, (OPERAND, OPERAND)
         node.operands = (operand, number) if place else (number, operand)
 

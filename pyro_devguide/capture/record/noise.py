@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from pyro_devguide import rng
 from pyro_devguide.capture.ir.tape import Tape, Value
 from pyro_devguide.capture.record import streams
 
 aten = torch.ops.aten
+
+Held = dict[int, tuple[tuple, Tensor]]
+"""Noise that must not be drawn afresh: its law and values, by its place among a run's draws."""
 
 
 class Interceptor(TorchDispatchMode):
@@ -117,16 +121,44 @@ class Redraw(Interceptor):
     Noise is independent of all that came before it, so it stays valid past the fork.
     """
 
-    def __init__(self, draws: Iterable[tuple[Any, Tensor]]) -> None:
+    def __init__(self, held: Held) -> None:
         super().__init__()
-        self._draws = iter(draws)
+        self._held, self._last, self._drawn = held, max(held, default=-1), 0
+
+    def __exit__(self, *error: Any) -> None:
+        if _get_current_dispatch_mode() is self:
+            super().__exit__(*error)
+
+    def leave_if_spent(self) -> None:
+        """End the block early, since a mode slows every operator."""
+        if self._drawn > self._last:
+            self.__exit__(None, None, None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = reparameterised(self, op, args, kwargs or {})
         if result is None:
             result = op(*args, **(kwargs or {}))
         if op in LAWS and result.numel():
-            law, old = next(self._draws, (None, result))
+            law, old = self._held.get(self._drawn, (None, result))
+            self._drawn += 1
             if law == LAWS[op](args) and (old.shape, old.dtype) == (result.shape, result.dtype):
                 result.copy_(old)
         return result
+
+
+class SeedingWatch:
+    """Notices when something other than a draw moves torch's generators."""
+
+    def __init__(self) -> None:
+        self._position, self._jumped, self._sharded = rng.position(), False, False
+
+    def draw(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        self._sharded |= streams.current.get() is not None  # Its streams take turns.
+        self.has_jumped()
+        result = op(*args, **kwargs)
+        self._position = rng.position()
+        return result
+
+    def has_jumped(self) -> bool:
+        self._jumped = self._jumped or rng.position() not in (self._position, rng.Loans.returned_at)
+        return self._jumped and not self._sharded

@@ -49,6 +49,11 @@ SPARSE_PARTS = {
     for prefix in prefixes
 }
 
+LAZY_VIEWS = {
+    aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
+}
+
 # Operators that change running statistics without declaring it.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 

@@ -19,6 +19,7 @@ from pyro_devguide.capture.ir.tape import (
     Node,
     Noise,
     Passes,
+    Read,
     Tape,
     Uncapturable,
     Value,
@@ -30,6 +31,7 @@ from pyro_devguide.capture.record.operators import Kind
 from pyro_devguide.capture.strict import excuse
 
 aten = torch.ops.aten
+READS_A_VARYING_VALUE = "a value that changes at every step is read into Python"
 Finish = Callable[[Any], object]  # Takes the operator's result.
 
 
@@ -40,9 +42,12 @@ class Recorder(noise.Interceptor):
     differentiating the tape would not give autograd's answer, as with a custom backward.
     A ``closed`` run is our own code: it has no inputs but those admitted beforehand.
     A ``lenient`` one is told that its distributions' checks have passed, whether or not they have.
+    Only a ``forking`` one may read a number into Python that changes at every step.
     """
 
-    def __init__(self, passes: Passes, closed: bool = False, lenient: bool = False) -> None:
+    def __init__(
+        self, passes: Passes, closed: bool = False, lenient: bool = False, forking: bool = False
+    ) -> None:
         super().__init__()
         self.tape = Tape()
         self.builder = Builder(self.tape, passes)
@@ -50,13 +55,17 @@ class Recorder(noise.Interceptor):
         self.failure: Uncapturable | None = None
         self.hides_gradients = False
         self.paused = False
-        self._closed, self._lenient = closed, lenient
+        self._closed, self._lenient, self._forking = closed, lenient, forking
+        self._integers_read: dict[int, Window] = {}
+        self._seeding = noise.SeedingWatch()
         self._handlers = {kind: getattr(self, f"_on_{kind.name.lower()}") for kind in Kind}
 
     def finish(self, outputs: Sequence[Tensor]) -> Tape:
         """Close the tape, or raise what spoiled it."""
         if self.failure is not None:
             raise self.failure
+        if not self._closed and self._seeding.has_jumped():
+            raise Uncapturable("it seeds or rewinds torch's random generator")
         self.tape.outputs = [self.memory.read(t, tracked=True) for t in outputs]
         self.memory.finish()
         return self.tape
@@ -76,6 +85,8 @@ class Recorder(noise.Interceptor):
         kwargs = kwargs or {}
         if op is aten._efficientzerotensor.default:  # Such zeros have no memory to know them by.
             op = aten.zeros.default
+        elif op in operators.LAZY_VIEWS:  # A window has no bit for a pending conjugation.
+            op = operators.LAZY_VIEWS[op]
         traits = None if self.paused else self.attempt(operators.traits, op)
         if traits is None:
             return op(*args, **kwargs)
@@ -90,7 +101,10 @@ class Recorder(noise.Interceptor):
                 return True
             finish = self.attempt(self._begin, traits.kind, op, args, kwargs)
             try:
-                result = op(*args, **kwargs)
+                if traits.kind in (Kind.NOISE, Kind.DRAW):
+                    result = self._seeding.draw(op, args, kwargs)
+                else:
+                    result = op(*args, **kwargs)
             except Exception:
                 self.attempt(_refuse, "it catches an error that an operator raised")
                 raise
@@ -104,15 +118,15 @@ class Recorder(noise.Interceptor):
         if window.value.constant is not None:
             return
         is_flag = tensor.dtype is torch.bool and tensor.numel() == 1
-        if not (checking or (is_flag and frames.in_validation())):
-            if window.value.varies and not is_flag:
-                raise Uncapturable("a value that changes at every step is read into Python")
-            self.tape.branch = self.tape.branch or frames.user_line()
-            self.tape.branch_varies |= window.value.varies
-        if is_flag and tensor.item():
-            self.builder.assume(window)
-        else:
-            self.builder.assume_equal(window, canonical.constant(self.builder, tensor))
+        if checking or (is_flag and frames.in_validation()):
+            self.builder.assume_shows(window, tensor)
+            return
+        if window.value.varies and not (is_flag or (self._forking and tensor.numel() == 1)):
+            raise Uncapturable(READS_A_VARYING_VALUE)
+        read = Read(tensor.detach().clone(), frames.user_line(), len(self.tape.noise))
+        self.tape.reads.setdefault(window._replace(detached=True), read)
+        if self._forking and read.is_integer and not window.shape:
+            self._integers_read[int(read.value)] = window._replace(detached=True)
 
     def _begin(self, kind: Kind, op: Any, args: tuple, kwargs: dict) -> Finish | None:
         self.tape.calls += 1
@@ -132,7 +146,8 @@ class Recorder(noise.Interceptor):
         named = tuple(zip(kwargs, self._template(kwargs.values(), operands), strict=True))
         node = Node(op, positional, named, tuple(operands))
         if traits.tensor_overload is not None and len(operands) == 1:
-            canonical.lift_number(self.builder, node, args, traits.tensor_overload)
+            overload = traits.tensor_overload
+            canonical.lift_number(self.builder, node, args, overload, self._integers_read)
         if traits.indexed and not self._closed:
             canonical.guard_indices(self.builder, node)
         return node

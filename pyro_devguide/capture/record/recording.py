@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from pyro_devguide.capture.ir.passes import assume_reads
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
 from pyro_devguide.capture.record.autograd import hooks_set_aside, is_hooked
 from pyro_devguide.capture.record.escapes import running
@@ -52,8 +53,9 @@ def record(
     tape = recorder.tape
     if recorder.failure is not None:
         raise recorder.failure
-    if tape.branch_varies:
-        raise Uncapturable(f"it branches on a value ({tape.branch})")
+    if line := next((read.line for w, read in tape.reads.items() if w.value.varies), None):
+        raise Uncapturable(f"it branches on a value ({line})")
+    assume_reads(tape, ALL_PASSES)
     if recorder.hides_gradients and any(window.carries_gradient for window in tape.outputs):
         raise Uncapturable("it has a custom gradient")
     return tape, arguments
@@ -85,7 +87,7 @@ class Recording:
     ) -> None:
         self.arguments, self.passes, self._only_tape = arguments, passes, only_tape
         self._rewind = generator_states()
-        self._recorder = recorder = Recorder(passes)
+        self._recorder = recorder = Recorder(passes, forking=True)
         self.tape: Tape = recorder.tape
         self.leaves: dict[Value, Tensor] = {}
         self.hooked = False

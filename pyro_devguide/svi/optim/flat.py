@@ -7,7 +7,7 @@ Updating thousands of those would cost more than the step itself.
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +18,10 @@ from torch import Tensor
 from pyro_devguide import _pyro
 from pyro_devguide.capture.batch.inputs import Bundle
 from pyro_devguide.capture.guards.watch import MemoryGuard, Slot
-from pyro_devguide.svi.optim.groups import ParameterGroup, Settings
+from pyro_devguide.svi.optim.groups import Account, ParameterGroup, Settings
 from pyro_devguide.svi.optim.rules import RULES
+
+_OUR_REFERENCES = 3  # To an optimiser: Pyro's, a FlatOptim's, and that of `getrefcount`.
 
 
 class _Loan:
@@ -34,14 +36,25 @@ class _Loan:
 
 
 class _Lent(dict):
-    """Stands in for ``PyroOptim.optim_objs`` or a param group. Any use of it ends the loan."""
+    """Stands in for ``PyroOptim.optim_objs`` or an optimiser's dict. Any use ends the loan."""
 
     def __init__(self, items: Mapping, loan: _Loan) -> None:
         super().__init__(items)
         self.loan = loan
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        return dict, (), None, None, iter(self.items())
+        # Unlike `dict`, it is a name that `torch.load` accepts by default.
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+class _LentStates(_Lent):
+    """An optimiser's ``state``, which makes a parameter's entry when it is asked for."""
+
+    def __missing__(self, parameter: Tensor) -> dict:
+        return self.setdefault(parameter, {})
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return defaultdict, (dict,), None, None, iter(self.items())
 
 
 def _recalling(name: str) -> Callable:
@@ -56,6 +69,7 @@ def _recalling(name: str) -> Callable:
 
 for _name in (
     *("__getitem__", "__setitem__", "__delitem__", "__iter__", "__ior__", "__repr__"),
+    *("__len__", "__contains__", "keys"),
     *("get", "items", "values", "clear", "copy", "pop", "popitem", "setdefault", "update"),
 ):
     setattr(_Lent, _name, _recalling(_name))
@@ -77,12 +91,19 @@ def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | Non
     return FlatOptim(optim, parameters)
 
 
-def _watch(groups: list[dict], loan: _Loan) -> bool:
-    """Make the group report its use. That cannot be done if someone holds the plain dict."""
+def _watch(holder: Any, key: Any, loan: _Loan) -> bool:
+    """Make the dict at ``holder[key]`` report its use. Not if someone holds the plain one."""
     unshared: list[dict] = [{}]
-    if type(groups[0]) is dict and sys.getrefcount(groups[0]) == sys.getrefcount(unshared[0]):
-        groups[0] = _Lent(groups[0], loan)
-    return isinstance(groups[0], _Lent) and groups[0].loan is loan
+    kind = {dict: _Lent, OrderedDict: _Lent, defaultdict: _LentStates}.get(type(holder[key]))
+    if kind and sys.getrefcount(holder[key]) == sys.getrefcount(unshared[0]):
+        holder[key] = kind(holder[key], loan)
+    return isinstance(holder[key], _Lent) and holder[key].loan is loan
+
+
+def _watch_all(optimizer: Any, parameter: Tensor, loan: _Loan) -> bool:
+    optimizer.state[parameter]  # Made now, so that it can be watched.
+    watched = [_watch(optimizer.param_groups, 0, loan), _watch(vars(optimizer), "state", loan)]
+    return all([*watched, _watch(optimizer.state, parameter, loan)])
 
 
 class FlatOptim:
@@ -105,6 +126,8 @@ class FlatOptim:
         self.state = [tensor for group in self._groups for tensor in group.state]
         self._trainable = [p.requires_grad for p in parameters]
         self._all_watched = False
+        self._attributes: list[Slot] = []
+        self._accounts: dict[Tensor, Account] = {}
         self._borrow()
         self._memory = MemoryGuard(parameters)
 
@@ -112,13 +135,16 @@ class FlatOptim:
         """Make sure that the graph has the state. False if it can no longer serve."""
         if self.optim.optim_objs is not self._lent:
             return False
+        if any(slot.changed() for slot in self._attributes):
+            self._loan.recall()
         return (self._loan.borrower is self and self._memory.unchanged()) or self._borrow()
 
     @property
     def watched(self) -> list[Slot]:
         """While these and the parameters stay as they were after `ready`, it need not be called."""
-        places = (self.optim, "optim_objs"), (self._loan, "borrower")
-        return [Slot(getattr, holder, key, None, key, False) for holder, key in places]
+        places = (self.optim, "optim_objs"), (self._loan, "borrower"), (self, "_attributes")
+        own = [Slot(getattr, holder, key, None, key, False) for holder, key in places]
+        return own + self._attributes
 
     def stepped(self) -> None:
         if not self._all_watched:
@@ -126,7 +152,8 @@ class FlatOptim:
 
     def hand_back(self) -> None:
         for group in self._groups:
-            group.store(self._optimizers)
+            group.store(self._accounts)
+        self._attributes, self._accounts = [], {}
 
     def changes(self, gradients: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         remaining = iter(gradients)
@@ -149,6 +176,16 @@ class FlatOptim:
         for p in self.parameters:
             if p.grad is None:  # As after one of Pyro's steps; momentum then outlives freezing.
                 p.grad = torch.zeros_like(p)
-        watched = [_watch(each.param_groups, self._loan) for each in self._optimizers.values()]
+        watched = [_watch_all(each, p, self._loan) for p, each in self._optimizers.items()]
+        self._accounts = {
+            p: Account(each.param_groups[0], each.state[p]) for p, each in self._optimizers.items()
+        }
+        # Assigning to an optimiser goes unreported, but only one who holds it can do so.
+        self._attributes = [
+            Slot(getattr, self._optimizers[p], key, getattr(self._optimizers[p], key), key, False)
+            for p in self.parameters
+            if sys.getrefcount(self._optimizers[p]) > _OUR_REFERENCES
+            for key in ("state", "param_groups")
+        ]
         self._all_watched, self._loan.borrower = all(watched), self
         return True

@@ -34,6 +34,13 @@ class Settings(NamedTuple):
         return cls((options, tuple(limits.items()), place), group["lr"], step)
 
 
+class Account(NamedTuple):
+    """The dicts from which one parameter's rate and state were taken."""
+
+    group: dict
+    state: dict
+
+
 class ParameterGroup:
     """Many small parameters become views of one flat tensor, and their optimiser state too."""
 
@@ -90,19 +97,18 @@ class ParameterGroup:
                     state[name] = buffer.copy_(state[name])
         return True
 
-    def store(self, optimizers: dict) -> None:
+    def store(self, accounts: dict[Tensor, Account]) -> None:
         """Hand the count of steps, and the rate if it decays, back to the optimisers."""
         step = int(self._step)
         if step == self.settings.step:
             return
         rate = self.settings.rate * self._decay ** (step - self.settings.step)
         for p, (_, buffers) in self._views.items():
-            optimizer = optimizers[p]
-            optimizer.param_groups[0]["lr"] = rate
-            if buffers:
-                optimizer.state[p].update(buffers)
+            group, state = accounts[p]
+            group["lr"] = rate
+            state.update(buffers)
             if self.rule.stored_step:
-                optimizer.state[p]["step"] = self.rule.stored_step(step, p, self.options)
+                state["step"] = self.rule.stored_step(step, p, self.options)
 
     def changes(self, gradients: Iterator[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         step, rate = self._step + 1, self._rate

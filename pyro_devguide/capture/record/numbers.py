@@ -1,0 +1,130 @@
+"""Python numbers that a tape can follow.
+
+A float is a constant on a tape. `FollowedNumber` takes its place in a recording, and mirrors its
+arithmetic on a tensor. Code that needs the plain number, such as a hash or ``math.exp``, reads that
+tensor, so the recorder knows that the tape holds for this value alone.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyro_devguide.capture.record import frames
+
+_SHORTCUTS = {"is_identically_one"}  # They ask only to spare a multiplication.
+
+
+def is_number(item: Any) -> bool:
+    """Whether ``item`` is of a type that can be followed."""
+    return type(item) in (float, int) or issubclass(type(item), np.floating | np.integer)
+
+
+def dtype_for(number: Any, device: torch.device) -> torch.dtype:
+    if isinstance(number, int | np.integer):
+        return torch.int64
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+class FollowedNumber:
+    """It is no subclass of ``float``, whose value C code would read unseen."""
+
+    __slots__ = ("number", "tensor")
+    __array_ufunc__ = None  # So that NumPy's scalars defer to the operators below.
+
+    def __init__(self, number: Any, tensor: Tensor) -> None:
+        self.number, self.tensor = number, tensor
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.number)  # For `isinstance`.
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call_with_tensors(func, args, kwargs or {})
+
+    def read(self) -> Any:
+        float(self.tensor)
+        return self.number
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        getattr(self.number, name)  # An attribute that numbers lack is no reason to read one.
+        return getattr(self.read(), name)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor != 0)
+
+
+class Following(TorchFunctionMode):
+    """Makes ``item()`` return a followed number, and gives torch tensors in place of those."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.item or args[0].dtype is torch.bool or args[0].is_complex():
+            return _call_with_tensors(func, args, kwargs or {})
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            number = args[0].item()
+        tensor = args[0].detach().reshape(())
+        return FollowedNumber(number, tensor.to(dtype_for(number, tensor.device), copy=True))
+
+
+def _call_with_tensors(func: Any, args: tuple, kwargs: dict) -> Any:
+    def replaced(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(replaced, item))
+        if type(item) is not FollowedNumber:
+            return item
+        if not item.tensor.is_floating_point():
+            return item.tensor.clone()
+        # A Python float takes the precision of the tensors that it meets.
+        met = (t.dtype for t in args if isinstance(t, Tensor) and t.is_floating_point())
+        dtype = kwargs.get("dtype") or next(met, torch.get_default_dtype())
+        return item.tensor.to(dtype, copy=True)
+
+    return func(*map(replaced, args), **{key: replaced(item) for key, item in kwargs.items()})
+
+
+def _mirrored(op: Callable, reflected: bool = False) -> Callable:
+    def method(*operands: Any) -> Any:
+        operands = operands[::-1] if reflected else operands
+        if any(isinstance(each, Tensor) for each in operands):
+            return _call_with_tensors(op, operands, {})
+        if not all(type(each) in (FollowedNumber, bool) or is_number(each) for each in operands):
+            return op(*(x.read() if type(x) is FollowedNumber else x for x in operands))
+        if op is operator.eq and frames.in_validation(_SHORTCUTS):
+            return False
+        number = op(*(x.number if type(x) is FollowedNumber else x for x in operands))
+        if op is operator.pow and not isinstance(number, float | np.floating):
+            return op(*(x.read() if type(x) is FollowedNumber else x for x in operands))
+        device = next(x.tensor.device for x in operands if type(x) is FollowedNumber)
+        is_flag = isinstance(number, bool | np.bool_)
+        dtype = dtype_for(0.0 if is_flag else number, device)
+        tensors = (
+            x.tensor.to(dtype)
+            if type(x) is FollowedNumber
+            else torch.tensor(x, dtype=dtype, device=device)
+            for x in operands
+        )
+        return bool(op(*tensors)) if is_flag else FollowedNumber(number, op(*tensors))
+
+    return method
+
+
+def _reading(function: Callable) -> Callable:
+    return lambda self, *args, **kwargs: function(self.read(), *args, **kwargs)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(FollowedNumber, f"__{_name}__", _mirrored(getattr(operator, _name)))
+    setattr(FollowedNumber, f"__r{_name}__", _mirrored(getattr(operator, _name), reflected=True))
+for _name in ("neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(FollowedNumber, f"__{_name}__", _mirrored(getattr(operator, _name)))
+for _function in (float, int, hash, repr, str, format, round, operator.index, np.array):
+    setattr(FollowedNumber, f"__{_function.__name__}__", _reading(_function))

@@ -1,0 +1,81 @@
+"""Gives our classes to code that imports Pyro's."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import pyro.infer
+import pyro.infer.autoguide
+
+from pyro_devguide import infer
+
+_PAIRS = [
+    (getattr(theirs, name), getattr(ours, name))
+    for theirs, ours in ((pyro.infer, infer), (pyro.infer.autoguide, infer.autoguide))
+    for name in theirs.__all__
+    if getattr(theirs, name) is not getattr(ours, name)
+]
+
+
+@contextmanager
+def patched() -> Iterator[None]:
+    """Within this block, Pyro's ``SVI``, ELBOs, guides and ``Predictive`` are this package's.
+
+    That holds for ``pyro.infer``, and for every module that took them from there, such as
+    ``pyro.contrib.forecast``. It is undone on exit, also in modules imported meanwhile. It holds
+    for all threads. Objects made in the block, and subclasses defined in it, stay ours.
+
+    Examples:
+        >>> with dg.patched():
+        ...     pyro.infer.SVI is dg.SVI
+        True
+        >>> pyro.infer.SVI is dg.SVI
+        False
+    """
+    if pyro.infer.SVI is infer.SVI:  # An outer block will undo it.
+        yield
+        return
+    forth, back = ({id(pair[i]): pair[1 - i] for pair in _PAIRS} for i in (0, 1))
+    known = _modules()
+    changed = _swap(known, forth)
+    try:
+        yield
+    finally:
+        for namespace, name in changed:
+            if id(namespace.get(name)) in back:
+                namespace[name] = back[id(namespace[name])]
+        _swap([each for each in _modules() - known if not _names_us(each)], back)
+
+
+def _swap(modules: Iterable[ModuleType], swaps: dict[int, Any]) -> list[tuple[dict, str]]:
+    found = [
+        (vars(m), name) for m in modules for name, v in list(vars(m).items()) if id(v) in swaps
+    ]
+    for namespace, name in found:
+        namespace[name] = swaps[id(namespace[name])]
+    return found
+
+
+def _modules() -> set[ModuleType]:
+    loaded = list(sys.modules.items())
+    return {m for name, m in loaded if issubclass(type(m), ModuleType) and not _implements(name)}
+
+
+def _names_us(module: ModuleType) -> bool:
+    """Whether it may have taken our classes from us, and so must keep them."""
+    if {id(ours) for _, ours in _PAIRS}.isdisjoint(map(id, vars(module).values())):
+        return False
+    try:
+        return "pyro_devguide" in inspect.getsource(module)
+    except (OSError, TypeError):  # It has no source.
+        return False
+
+
+def _implements(module: str) -> bool:
+    inside_pyros = module.startswith("pyro.infer.") and module != "pyro.infer.autoguide"
+    return inside_pyros or module.partition(".")[0] == "pyro_devguide"
