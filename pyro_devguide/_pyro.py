@@ -6,8 +6,9 @@ as a guide's ``_setup_prototype`` or a handler's ``_pyro_sample``, stay with tho
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyro
@@ -15,6 +16,7 @@ from pyro.infer.traceenum_elbo import _compute_dice_elbo as dice_elbo
 from pyro.infer.traceenum_elbo import _compute_model_factors as model_factors
 from pyro.nn import PyroModule
 from pyro.optim import PyroOptim
+from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger, _context_wrap
 from pyro.poutine.messenger import _bound_partial as BoundPartial
 from pyro.poutine.runtime import _PYRO_STACK as HANDLERS
@@ -40,6 +42,13 @@ def peel(fn: Any) -> tuple[list[Messenger], Any]:
         handler, fn = fn.func.args  # type: ignore[attr-defined]
         handlers.append(handler)
     return handlers, fn
+
+
+def hide_all(handlers: Sequence[Messenger]) -> bool:
+    """Whether each is a plain ``poutine.block()``, which changes nothing within it."""
+    plain: Any = BlockMessenger().hide_fn
+    rules = (each.hide_fn if type(each) is BlockMessenger else None for each in handlers)
+    return all(type(r) is partial and (r.func, r.args) == (plain.func, plain.args) for r in rules)
 
 
 @contextmanager

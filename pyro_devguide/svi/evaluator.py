@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -111,7 +112,7 @@ def _is_param_trace(handler: object) -> bool:
 
 def _announce(graph: Captured) -> None:
     """Show the enclosing traces the parameters that running the model would have."""
-    for handler in _pyro.HANDLERS:
+    for handler in takewhile(_is_param_trace, reversed(_pyro.HANDLERS)):  # Up to any block.
         for name, site in graph.sites.items():
             if name not in handler.trace:  # type: ignore[attr-defined]
                 handler.trace.add_node(name, **site)  # type: ignore[attr-defined]

@@ -33,13 +33,14 @@ class Way(NamedTuple):
     graph: Captured | None
     noise: Held
     misses: int = 0  # How often there was no graph for the same way.
+    forks: Forks | None = None
 
 
 class Forks:
     """A decision tree. ``share`` is false once a new way has needed a graph of its own."""
 
     def __init__(self, graph: Captured, outcomes: Sequence[str]) -> None:
-        self._root = _Fork(graph)
+        self._root, self.objective = _Fork(graph), graph.objective
         self.graphs: dict[bytes, Captured] = {}  # By fingerprint.
         self.share = True
         self._misses: Counter[tuple] = Counter()
@@ -58,7 +59,7 @@ class Forks:
         while fork.graph.mismatch(call) is None:
             graph = fork.graph
             if not fork.ways:
-                return Way(graph, noise)
+                return Way(graph, noise, forks=self)
             outcomes = graph.prelude(graph.inputs_for(call), noise)
             # The prelude can be believed for as long as this is the way that its graph took.
             while fork.graph is graph and fork.ways:
@@ -73,7 +74,7 @@ class Forks:
         if len(self._misses) > _REMEMBERED:
             self._misses.clear()
         self._misses[tuple(taken)] += 1
-        return Way(None, noise, self._misses[tuple(taken)])
+        return Way(None, noise, self._misses[tuple(taken)], self)
 
 
 @contextmanager

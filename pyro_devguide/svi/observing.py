@@ -88,7 +88,7 @@ class Observation:
                 watched = probe.narrowed()
         return variables.loosened(watched) if variables else watched
 
-    def following(self, variables: list[Variable], forks: bool) -> Observation:
+    def following(self, variables: list[Variable], forks: bool, may_fork: bool) -> Observation:
         """The same run, with as many as can be followed of ``variables`` and the numbers it read.
 
         Only a run known to have no side effect may be given followed numbers, which it might keep.
@@ -106,7 +106,7 @@ class Observation:
             pairs = zip(variables, lifted.tensors, strict=True)
             variables = [variable for variable, tensor in pairs if id(tensor) not in pinned]
         for window, read in seen.recording.tape.reads.items():
-            if window.value.varies and not (read.is_flag or (forks and read.is_integer)):
+            if window.value.varies and not (read.is_flag or (may_fork and read.is_integer)):
                 raise Uncapturable(f"{READS_A_VARYING_VALUE} ({read.line})")
         return seen
 

@@ -150,9 +150,7 @@ class Replica:
             choose(model, guide, *call, Request())  # Its trial runs once, and not on the record.
             return svi._objective()._replace(model=model, guide=guide)
 
-        router.may_fork = (
-            False  # The noise that chose a graph would not be that of the other ranks.
-        )
+        router.graphs.may_fork = False  # The noise that chose a graph would differ between ranks.
         path = router.route(objective, *call, _pyro.HANDLERS)
         if isinstance(path, FailedRecording):
             return _from_autograd(path.backward(), path.sites, weight)

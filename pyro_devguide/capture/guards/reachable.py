@@ -141,7 +141,7 @@ class ReachableState:
             self._gauge(_Same if item else len, item, name, users)
         elif isinstance(item, Iterator) and users and not hasattr(item, "write"):
             self.unseen = f"it may advance the iterator {name}"
-        elif users and contents.hides_state(type(item)):
+        elif users and contents.hides_state(type(item)):  # type: ignore[arg-type]
             self.unseen = f"guards cannot see into {name}, a {type(item).__name__}"
         if isinstance(item, list | deque | set | tuple | frozenset):
             self._queue.extend((each, f"{name}[{i}]", users) for i, each in enumerate(item))

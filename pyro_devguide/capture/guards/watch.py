@@ -106,7 +106,7 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
 
 
 def is_transformed() -> bool:
-    """Whether torch does more to an operator than run it, which a graph would not follow."""
+    """Whether torch treats an operator in some way that a graph would not follow."""
     return bool(
         is_autocasting()
         or torch._C._len_torch_dispatch_stack()
