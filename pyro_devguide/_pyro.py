@@ -6,7 +6,7 @@ as a guide's ``_setup_prototype`` or a handler's ``_pyro_sample``, stay with tho
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -44,11 +44,11 @@ def peel(fn: Any) -> tuple[list[Messenger], Any]:
     return handlers, fn
 
 
-def hide_all(handlers: Sequence[Messenger]) -> bool:
-    """Whether each is a plain ``poutine.block()``, which changes nothing within it."""
+def hides_all(handler: Messenger) -> bool:
+    """Whether it is a plain ``poutine.block()``, which shuts out the handlers around it."""
     plain: Any = BlockMessenger().hide_fn
-    rules = (each.hide_fn if type(each) is BlockMessenger else None for each in handlers)
-    return all(type(r) is partial and (r.func, r.args) == (plain.func, plain.args) for r in rules)
+    rule: Any = handler.hide_fn if type(handler) is BlockMessenger else None
+    return type(rule) is partial and (rule.func, rule.args) == (plain.func, plain.args)
 
 
 @contextmanager

@@ -67,6 +67,9 @@ def fill(value: torch.Tensor, shape: torch.Size, name: str) -> torch.Tensor:
     """Broadcast a starting value, so that each element of the site gets its own parameter."""
     if value.shape == shape:
         return value
+    extra = max(value.dim() - len(shape), 0)
+    if value.shape[:extra].numel() == 1:  # As a draw from `Predictive` or a filter has them.
+        value = value.reshape(value.shape[extra:])
     try:
         return value.expand(shape).contiguous()
     except RuntimeError:

@@ -113,7 +113,7 @@ class Captured:
         return None
 
     def variables_for(self, call: Arguments) -> list[Variable]:
-        """The numbers that a successor should take as inputs: ours, and those that have changed."""
+        """What a successor should take as inputs: our variables, and what has changed since."""
         known = self._variables.variables if self._variables else []
         places = call.numbers_unlike(self.numbers) - self._lifted
         slots = [each for each in known if not isinstance(each, int)] + self._guards.changed_slots()

@@ -101,7 +101,7 @@ class Graphs:
         return Way(twin, seen.setup.noise, forks=forks)
 
     def _variables(self, call: Arguments) -> list[Variable]:
-        """The numbers that have been seen to change."""
+        """The numbers and tensors that have been seen to be replaced."""
         if graph := next((each for each in self._kept if each.form == call.form), None):
             return graph.variables_for(call)
         alike = [numbers for form, numbers in self._unserved if form == call.form]

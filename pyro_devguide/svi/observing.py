@@ -97,14 +97,13 @@ class Observation:
         while variables or seen._reads_numbers(forks):
             lifted = Variables(variables, self.setup.call, device)
             if (followed := self._followed(lifted)) is None:
-                integers = [t for t in lifted.tensors if not t.is_floating_point()]
-                pinned = set(map(id, integers or lifted.tensors))
+                integers = {i for i, t in lifted.numbers.items() if not t.is_floating_point()}
+                pinned = integers or set(lifted.numbers or range(len(variables)))
             elif not (pinned := followed._pinned(lifted)):
                 seen = followed
             if not pinned:
                 break
-            pairs = zip(variables, lifted.tensors, strict=True)
-            variables = [variable for variable, tensor in pairs if id(tensor) not in pinned]
+            variables = [each for i, each in enumerate(variables) if i not in pinned]
         for window, read in seen.recording.tape.reads.items():
             if window.value.varies and not (read.is_flag or (may_fork and read.is_integer)):
                 raise Uncapturable(f"{READS_A_VARYING_VALUE} ({read.line})")
@@ -129,10 +128,14 @@ class Observation:
         return seen if agrees else None
 
     def _pinned(self, variables: Variables) -> set[int]:
-        """The ids of the variables' tensors that were read back as plain numbers."""
-        tape = self.recording.tape
+        """The positions of the numbers that were read back as plain ones."""
+        tape, tensors = (
+            self.recording.tape,
+            self.recording.arguments[len(self.setup.call.tensors) :],
+        )
         part = upstream(tape, [window for window, read in tape.reads.items() if not read.is_flag])
-        return {id(each.tensor) for each in part.inputs.values()} & set(map(id, variables.tensors))
+        sources = {id(each.tensor) for each in part.inputs.values()}
+        return {i for i in variables.numbers if id(tensors[i]) in sources}
 
     def _reachable(self, arguments: dict[str, Any]) -> ReachableState:
         roots = {**self.setup.objective._asdict(), "the param store": pyro.get_param_store()}
@@ -143,7 +146,6 @@ class Observation:
         objective, call, noise, variables, objects, joint, only_tape = self.setup
         # A tensor that the model also reaches by another way must not be taken for the argument.
         tensors = [t.detach() if _is_dense_data(t) else t for t in call.tensors]
-        varying = variables.tensors if variables else []
 
         def loss() -> Tensor:
             with ExitStack() as modes:
@@ -152,12 +154,15 @@ class Observation:
                 return objective(*args, **kwargs)
 
         with ExitStack() as stack:
-            numbers = stack.enter_context(variables.standing_in(call)) if variables else {}
+            lifted, numbers = (
+                stack.enter_context(variables.standing_in(call)) if variables else ([], {})
+            )
+            varying = [lifted[i] for i in variables.numbers] if variables else []
             args, kwargs = stack.enter_context(call.standing_in(tensors, numbers, objects))
             before = self._reachable({"an argument": (*args, *kwargs.values())})
             with ParamLog() as used, Redraw(noise) if noise else ExitStack():
                 self.recording = Recording(
-                    loss, [*tensors, *varying], varying, joint=joint, only_tape=only_tape
+                    loss, [*tensors, *lifted], varying, joint=joint, only_tape=only_tape
                 )
             changed = [each for each in before.watched if each.changed()]
         self.sites = dict(used.trace.nodes)

@@ -88,7 +88,7 @@ class Router(Unwatched):
         last, self.current, self._way = self.current, None, _NO_WAY
         if not self.graphs and self.steps < self._paused_until - RECENT:
             return None
-        is_wrapped = handlers and not _pyro.hide_all(handlers)
+        is_wrapped = handlers and not _pyro.hides_all(handlers[-1])
         if is_wrapped or not torch.is_grad_enabled() or is_transformed():
             self._report_surroundings(handlers)
             return None

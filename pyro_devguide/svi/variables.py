@@ -1,15 +1,16 @@
-"""Python numbers that change between steps, and so become inputs of the graph."""
+"""Python numbers and tensors that are replaced between steps, and so become inputs of the graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.guards.watch import WRITERS, Slot, identity
+from pyro_devguide.capture.guards.watch import WRITERS, Gauge, Slot, describe, identity
 from pyro_devguide.capture.record.numbers import FollowedNumber, dtype_for, is_number
 from pyro_devguide.svi.arguments import Arguments
 
@@ -17,57 +18,69 @@ Variable = int | Slot
 """A place among a call's numbers, or a slot that the model can reach."""
 
 
-def can_vary(watched: object) -> bool:
-    """Whether this slot held a number, and now holds another of the same type."""
-    if not (isinstance(watched, Slot) and watched.read in WRITERS and is_number(watched.value)):
-        return False
-    return type(watched.read(watched.holder, watched.key)) is type(watched.value)
+def can_vary(slot: Slot) -> bool:
+    """Whether it held a number or plain data, and now holds another of the same kind."""
+    kind = _kind(slot.value)
+    return slot.read in WRITERS and kind is not None and kind == _kind_in(slot)
 
 
 class Variables:
-    """``tensors`` has one for each of ``variables``, in their order."""
+    """``numbers`` has the tensor that stands for each variable that is a number, by position."""
 
     def __init__(self, variables: Iterable[Variable], call: Arguments, device: torch.device):
         self.variables = list(variables)
         self.places = {each for each in self.variables if isinstance(each, int)}
         self._slots = {identity(each) for each in self.variables if isinstance(each, Slot)}
-        dtypes = (dtype_for(_number(each, call), device) for each in self.variables)
-        self.tensors = [torch.empty((), dtype=dtype, device=device) for dtype in dtypes]
+        self.numbers = {
+            i: torch.empty((), dtype=dtype_for(value, device), device=device)
+            for i, value in enumerate(self._values(call))
+            if is_number(value)
+        }
 
     def load(self, call: Arguments) -> list[Tensor]:
-        pairs = zip(self.variables, self.tensors, strict=True)
-        return [tensor.fill_(_number(variable, call)) for variable, tensor in pairs]
+        """A tensor for each variable, as it is now."""
+        values = enumerate(self._values(call))
+        return [self.numbers[i].fill_(x) if i in self.numbers else x for i, x in values]
 
-    def loosened(self, watched: list) -> list:
-        """``watched``, with only the type of each variable left to guard."""
+    def loosened(self, watched: list[Slot | Gauge]) -> list[Slot | Gauge]:
+        """``watched``, with only the kind of each variable left to guard."""
         return [
-            w._replace(read=_type_reader(w.read), value=type(w.value))
-            if identity(w) in self._slots
+            Gauge(_kind_in, w, _kind(w.value), w.name, w.users)
+            if isinstance(w, Slot) and identity(w) in self._slots
             else w
             for w in watched
         ]
 
     @contextmanager
-    def standing_in(self, call: Arguments) -> Iterator[dict[int, FollowedNumber]]:
-        """Put followed numbers in the slots for a while, and yield those for the arguments."""
-        arguments = {}
+    def standing_in(self, call: Arguments) -> Iterator[tuple[list[Tensor], dict[int, Any]]]:
+        """Put stand-ins in the slots for a while. Yields their tensors, and those for arguments."""
+        # A tensor that the model also reaches by another way must not be taken for the variable.
+        tensors, arguments = [each.detach() for each in self.load(call)], {}
         with ExitStack() as undo:
-            for variable, tensor in zip(self.variables, self.load(call), strict=True):
-                followed = FollowedNumber(_number(variable, call), tensor)
+            for variable, old, tensor in zip(
+                self.variables, self._values(call), tensors, strict=True
+            ):
+                new = FollowedNumber(old, tensor) if is_number(old) else tensor
                 if isinstance(variable, int):
-                    arguments[variable] = followed
+                    arguments[variable] = new
                 else:
-                    write, holder, key = WRITERS[variable.read], variable.holder, variable.key
-                    write(holder, key, followed)
-                    undo.callback(write, holder, key, followed.number)
-            yield arguments
+                    write = partial(WRITERS[variable.read], variable.holder, variable.key)
+                    write(new)
+                    undo.callback(write, old)
+            yield tensors, arguments
+
+    def _values(self, call: Arguments) -> list[Any]:
+        return [
+            call.numbers[each] if isinstance(each, int) else each.read(each.holder, each.key)
+            for each in self.variables
+        ]
 
 
-def _number(variable: Variable, call: Arguments) -> Any:
-    if isinstance(variable, int):
-        return call.numbers[variable]
-    return variable.read(variable.holder, variable.key)
+def _kind(value: Any) -> Any:
+    if type(value) is Tensor and value.layout is torch.strided and not value.requires_grad:
+        return describe(value)
+    return type(value) if is_number(value) else None
 
 
-def _type_reader(read: Callable) -> Callable:
-    return lambda holder, key: type(read(holder, key))
+def _kind_in(slot: Slot) -> Any:
+    return _kind(slot.read(slot.holder, slot.key))
