@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch._C import DisableTorchFunction, _DisableFuncTorch, _DisableTorchDispatch
 
 
 def generator_states(devices: Iterable[torch.device] | None = None) -> Callable[[], None]:
@@ -31,7 +32,7 @@ def generator_states(devices: Iterable[torch.device] | None = None) -> Callable[
 
 def position() -> bytes:
     """A value that changes whenever one of torch's default generators is used or seeded."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
         states = [torch.get_device_module(d).get_rng_state(d) for d in sorted(_in_use(), key=str)]
         return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *states))
 

@@ -131,7 +131,12 @@ class Densities:
             return fn.log_density
         if self._is_relaxed(site):
             return relaxed_log_prob(fn, value)
-        return fn.log_prob(value, *site["args"], **site["kwargs"])
+        return self._plain_log_prob(fn, site)
+
+    def _plain_log_prob(self, fn: Any, site: Site) -> Tensor:
+        if site["args"] or site["kwargs"]:
+            return fn.log_prob(site["value"], *site["args"], **site["kwargs"])
+        return self._run.tracker.log_prob(fn, site["value"])
 
     def _pathwise_log_prob(self, site: Site) -> Tensor:
         if self._stick is None or not path_derivative.applies(site):
@@ -154,7 +159,7 @@ class Densities:
                 if not is_identically_zero(pathwise):
                     log_prob = log_prob + (pathwise - pathwise.detach())
         else:
-            score = base.log_prob(value, *site["args"], **site["kwargs"])
+            score = self._plain_log_prob(base, site)
             log_prob = score.detach()
         if not is_identically_zero(score):
             self.scores[site["name"]] = sum_rightmost(

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.nn.functional import one_hot
 
 from pyro_devguide.calls import tensors_among
@@ -33,7 +35,25 @@ _SHAPE_ONLY = {
     "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_empty",
     "new_zeros", "new_ones", "new_full",
 }  # fmt: skip
+_LIBRARIES = "torch.distributions.", "pyro.distributions."
+_NUMBERS = bool, int, float, torch.Size, type(None)
 _INDEX = torch.ops.aten.index.Tensor
+
+
+def _functions(names: str) -> set:
+    found = (getattr(space, name, None) for name in names.split() for space in (torch, Tensor))
+    return {
+        getattr(f, "__get__", f) if isinstance(f, GetSetDescriptorType) else f for f in found if f
+    }
+
+
+# Common calls that need no look at their operators, which costs several times the call itself.
+_DESCRIBE = _functions("shape dtype device ndim requires_grad size dim numel is_floating_point")
+_VIEWS = _functions("broadcast_tensors expand unsqueeze squeeze detach")
+_COMPUTE = _functions(
+    "add sub __rsub__ mul div neg pow __pow__ abs exp log log1p lgamma sigmoid logsumexp softmax "
+    "sum eq ne lt le gt ge __eq__ __and__ __or__ remainder clamp gather all any _is_all_true"
+)
 
 
 class _Traits(NamedTuple):
@@ -58,6 +78,20 @@ def _storage(tensor: Tensor) -> Any:
         return tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):  # Sparse tensors and wrappers have none.
         return None
+
+
+def _held_by(fn: Any) -> list[Tensor] | None:
+    """The tensors of a library's distribution, if those and numbers are all its state."""
+    found, pending = [], [fn]
+    while pending:
+        item = pending.pop()
+        if type(item) is Tensor:
+            found.append(item)
+        elif isinstance(item, Distribution) and type(item).__module__.startswith(_LIBRARIES):
+            pending.extend(vars(item).values())
+        elif not isinstance(item, _NUMBERS):
+            return None
+    return found
 
 
 class Tracker:
@@ -98,6 +132,20 @@ class Tracker:
             if id(tensor) in self._views:
                 sites = union(sites, self._views[id(tensor)][1])
         return sites
+
+    def log_prob(self, fn: Any, value: Any) -> Tensor:
+        """``fn.log_prob(value)``. For a plain distribution, its operators need no following."""
+        if not (self._started and interpose.is_alone() and (held := _held_by(fn)) is not None):
+            return fn.log_prob(value)
+        with interpose.functions_unseen(), interpose.operators_unseen():
+            result = fn.log_prob(value)
+            if (parents := self.ancestry(held)) is not None:
+                for tensor in _held_by(fn) or ():  # It may have cached its logits, say.
+                    if not any(tensor is known for known in held):
+                        self._mark(tensor, parents, as_view=True)
+            if (sites := union(parents, self.ancestry(value))) is not None:
+                self._mark(result := result.clone(), sites)  # It may have been one that it holds.
+        return result
 
     def _mark(self, tensor: Tensor, sites: Ancestry | None, *, as_view: bool = False) -> None:
         storage = None if as_view else _storage(tensor)
@@ -140,16 +188,32 @@ class Tracker:
         return result
 
     def _on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in _DESCRIBE:
+            return func(*args, **kwargs)
+        if (func in _COMPUTE or (func in _VIEWS and not self._views)) and interpose.is_alone():
+            return self._call_unseen(func, args, kwargs)
         if func is Tensor.__getitem__ or func is Tensor.__setitem__:
             return self._index(func, args)
         if func is one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) != -1:
             return self._call_reading_internally(func, args, kwargs)  # It only checks the range.
         if func in _READS:
             self._escape(self.ancestry(args[0]))
+            if func is Tensor.__bool__ and interpose.is_alone():
+                return self._call_unseen(func, args, kwargs)
         result = func(*args, **kwargs)
         copies = func in _COPIES or (self._views and func == Tensor.data.__get__)  # type: ignore[attr-defined]
         if copies:
             self._pass_on(self.ancestry(*args, *kwargs.values()), result)
+        return result
+
+    def _call_unseen(self, func: Any, args: Sequence[Any], kwargs: dict) -> Any:
+        if "out" in kwargs:
+            return func(*args, **kwargs)
+        with interpose.operators_unseen():
+            result = func(*args, **kwargs)
+        if func in _COMPUTE and (sites := self.ancestry(*args, *kwargs.values())) is not None:
+            for tensor in tensors_among([result]):
+                self._mark(tensor, sites)
         return result
 
     def _call_reading_internally(self, func: Any, args: Sequence[Any], kwargs: dict) -> Any:

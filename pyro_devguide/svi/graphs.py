@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pyro.optim import PyroOptim
 
+from pyro_devguide.capture.ir.tape import Read
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.forks import Forks, Way
 from pyro_devguide.svi.tiering import Budget, Tiering
@@ -29,6 +30,7 @@ class Graphs:
     def __init__(self, tiering: Tiering) -> None:
         self.budget, self.captures, self.may_fork = Budget(tiering), 0, True
         self.last_change = "the arguments' shapes, types or values"
+        self.next_capture: float = tiering.eager_steps  # A step. The ways of a fork need not wait.
         self._tiering, self._turns = tiering, 0
         self._kept: list[Captured] = []  # Most recently used first.
         self._forks: dict[Captured, Forks] = {}  # By their first graph, which stands for them all.
@@ -44,7 +46,7 @@ class Graphs:
                 if graph not in self._forks:
                     return Way(graph, {})
                 if (way := self._forks[graph].follow(call)).graph is None:
-                    self.last_change = _branch(graph)
+                    self.last_change = _branch(graph.step.reads)
                 return way
             if not place:
                 self.last_change = change
@@ -52,7 +54,9 @@ class Graphs:
         self._unserved.append((call.form, call.numbers))
         return Way(None, {}, misses)
 
-    def add(self, seen: Observation, optim: PyroOptim | None, forks: Forks | None) -> Way:
+    def add(
+        self, seen: Observation, optim: PyroOptim | None, forks: Forks | None, steps: int
+    ) -> Way:
         """Capture the way that ``seen`` took. The result is that for the step at hand."""
         from pyro_devguide.svi.captured import Captured
 
@@ -60,6 +64,12 @@ class Graphs:
         seen = seen.following(self._variables(call), forking, self.may_fork)
         if forks is not None and (way := self._shared(seen, forks)):
             return way
+        if forks is None and seen.reads_a_varying_number and self._tiering.eager_steps:
+            self.last_change = _branch(list(seen.recording.tape.reads.values()))
+            # By then, a graph for the commonest way would have paid for itself.
+            if steps < (due := Budget.CAPTURE / seen.share_of_a_graph()):
+                self.next_capture = due
+                return Way(None, {})
         self.budget.spend(Budget.CAPTURE)
         flats = [graph.flat for graph in self._kept if graph.flat]
         forking = forking or seen.reads_a_varying_number
@@ -68,6 +78,7 @@ class Graphs:
         if forks is not None:
             forks.add(graph, seen.outcomes)
             return Way(graph, seen.setup.noise, forks=forks)
+        self.next_capture = steps + self._tiering.eager_steps
         self._keep([graph, *self._kept[: _KEPT - 1]])
         if not graph.forks:
             return Way(graph, {})
@@ -78,7 +89,7 @@ class Graphs:
         """Drop a graph that assumed what Python reads. If that goes on, its successors fork."""
         # A flag may flip only once, as when annealing ends. A number will move again.
         self._turns += 1 if all(read.is_flag for read in graph.step.reads) else 2
-        self.drop_latest(_branch(graph))
+        self.drop_latest(_branch(graph.step.reads))
 
     def drop_latest(self, change: str) -> None:
         self._keep(self._kept[1:])
@@ -112,5 +123,6 @@ class Graphs:
         self._forks = {graph: self._forks[graph] for graph in graphs if graph in self._forks}
 
 
-def _branch(graph: Captured) -> str:
-    return f"what Python reads from a tensor ({graph.step.reads[0].line})"
+def _branch(reads: list[Read]) -> str:
+    numbers = [read for read in reads if not read.is_flag]
+    return f"what Python reads from a tensor ({(numbers or reads)[0].line})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
@@ -15,7 +16,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, agreement
-from pyro_devguide.capture.fork import outcomes
+from pyro_devguide.capture.fork import Prelude, outcomes
 from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.guards.parts import Probe
 from pyro_devguide.capture.guards.reachable import ReachableState, is_scratch
@@ -31,6 +32,7 @@ from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
 from pyro_devguide.svi.variables import Variable, Variables
 
 _OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Unwatched, CapturedFunction)
+_TRIALS = 200
 
 
 class Setup(NamedTuple):
@@ -73,7 +75,17 @@ class Observation:
 
     @property
     def reads_a_varying_number(self) -> bool:
-        return self._reads_numbers(forks=False)
+        return any(w.value.varies and not r.is_flag for w, r in self.recording.tape.reads.items())
+
+    def share_of_a_graph(self) -> float:
+        """About what share of the runs one graph could serve at best, as the noise varies."""
+        prelude = Prelude(self.recording.tape, self.recording.arguments)
+        with borrowed_generators():
+            ways = Counter(str(prelude(self.recording.arguments, {})) for _ in range(_TRIALS))
+            other = observe(self.setup._replace(only_tape=True)) if len(ways) > 1 else self
+        if other.outcomes != self.outcomes and other.fingerprint == self.fingerprint:
+            return 1.0
+        return max(ways.values()) / _TRIALS
 
     def watched(self, forks: bool) -> list[Slot | Gauge]:
         """What must stay as it is now. Of a large array, that may be only the parts it reads."""
@@ -94,7 +106,7 @@ class Observation:
         Only a run known to have no side effect may be given followed numbers, which it might keep.
         """
         seen, device = self, self.recording.loss.device
-        while variables or seen._reads_numbers(forks):
+        while variables or seen._has_items(forks):
             lifted = Variables(variables, self.setup.call, device)
             if (followed := self._followed(lifted)) is None:
                 integers = {i for i, t in lifted.numbers.items() if not t.is_floating_point()}
@@ -109,9 +121,9 @@ class Observation:
                 raise Uncapturable(f"{READS_A_VARYING_VALUE} ({read.line})")
         return seen
 
-    def _reads_numbers(self, forks: bool) -> bool:
+    def _has_items(self, forks: bool) -> bool:
         reads = self.recording.tape.reads.items()
-        return any((forks or w.value.varies) and not read.is_flag for w, read in reads)
+        return any(r.followable and not r.is_flag and (forks or w.value.varies) for w, r in reads)
 
     def _again(self, **stand_ins: Any) -> Observation | None:
         try:

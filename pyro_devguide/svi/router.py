@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
 
 _TRIES = 3  # For a model whose side effect may be that of a first run.
-_PATIENCE = 100  # Steps, after which a loop that graphs hardly serve is told so.
+_PATIENCE = 300  # Steps, after which a loop that graphs hardly serve is told so.
+_RARE = 8  # A way of a fork that has come up no more often gets no graph of its own.
 _NO_WAY = Way(None, {})
 _log = logging.getLogger("pyro_devguide")
 
@@ -59,7 +60,6 @@ class Router(Unwatched):
         self._options, self._tiering = (tiering, quiet), tiering or Tiering()
         self.graphs, self._way = Graphs(self._tiering), _NO_WAY
         self._paused_until: float = 0 if tiering else torch.inf
-        self._next_capture = self._tiering.eager_steps
         self._warned, self._forgiven = quiet, False
         self._obstacle: str | None = None  # The last that was logged.
         self.steps = self._runs = self._eager_nodes = self._failures = 0
@@ -113,8 +113,9 @@ class Router(Unwatched):
         with drawing(self._way.noise):
             yield
         self._eager_nodes += nodes_made() - before
-        if not self.graphs.captures and self._eager_nodes > EAGER_NODES:
-            self._next_capture = 0
+        is_first = self.graphs.next_capture == self._tiering.eager_steps
+        if is_first and self._eager_nodes > EAGER_NODES:
+            self.graphs.next_capture = 0
 
     def count(self, graph: Captured, runs: int) -> None:
         """Note further runs of the graph that `route` gave."""
@@ -145,19 +146,22 @@ class Router(Unwatched):
         return f"{self.current.explain()}\nCaptures: {captures}{cause}."
 
     def _capture_is_due(self) -> bool:
-        """A router that starts eagerly also waits until a case has come up twice."""
-        forks = self._way.forks
-        if self.steps <= max(self._paused_until, 0 if forks else self._next_capture):
+        """A router that starts eagerly also waits until a case has come up again."""
+        graphs, (_, _, misses, forks) = self.graphs, self._way
+        if self.steps <= self._paused_until:
             return False
         may_share = forks is not None and forks.share
-        cost = Budget.RECORDING if may_share else Budget.CAPTURE
-        recurs = may_share or self._way.misses > 1 or not self._tiering.eager_steps
-        affordable = self.graphs.budget.covers(cost, self.steps, self._runs)
-        if recurs and affordable:
+        affordable = graphs.budget.covers(
+            Budget.RECORDING if may_share else Budget.CAPTURE, self.steps, self._runs
+        )
+        recurs = may_share or misses > (_RARE if forks else 1) or not self._tiering.eager_steps
+        waits = forks is None and self.steps <= graphs.next_capture
+        if recurs and affordable and not waits:
             return True
-        self.reason = f"captures would not pay, given the changes in {self.graphs.last_change}"
-        is_lasting = self.steps > _PATIENCE or not (affordable or forks)
-        if is_lasting and 2 * self._runs < self.steps:
+        is_hardly_served = self.steps > _PATIENCE and 10 * self._runs < self.steps
+        if is_hardly_served or not waits:
+            self.reason = f"captures would not pay, given the changes in {graphs.last_change}"
+        if is_hardly_served or not (affordable or forks or waits):
             self._fall_back(self.reason)
         return False
 
@@ -208,12 +212,11 @@ class Router(Unwatched):
                 self._pause(self.reason)
             return None
         try:
-            self._way = self.graphs.add(seen, optim, forks)
+            self._way = self.graphs.add(seen, optim, forks, self.steps)
         except Exception as error:
             self._pause(_cause(error))
             return None
-        self._failures, self._next_capture = 0, self.steps + self._tiering.eager_steps
-        self.reason = "the last capture has not yet paid for another"
+        self._failures, self.reason = 0, "too few have been taken to pay for another capture"
         return self._way.graph and self._use(self._way.graph, call)
 
     def _distrust(self, graph: Captured) -> None:
@@ -226,7 +229,7 @@ class Router(Unwatched):
     def _report_surroundings(self, handlers: Sequence[Any]) -> None:
         # An outer step that is being recorded will take this one in.
         is_recorded = any(isinstance(handler, ParamLog) for handler in handlers)
-        if not is_recorded and (self.graphs or self.steps >= self._next_capture):
+        if not is_recorded and (self.graphs or self.steps >= self.graphs.next_capture):
             around = type(handlers[-1]).__name__ if handlers else "no_grad, autocast or a transform"
             self._fall_back(f"the step is called under {around}")
 

@@ -60,3 +60,24 @@ def same_path(scenario, optim=adam, steps=24, **options):
         paths.append((torch.tensor(losses), store))
     torch.testing.assert_close(paths[1], paths[0], rtol=1e-4, atol=1e-5)
     return svi
+
+
+def called_with(model, arguments):
+    """A scenario whose step is given ``arguments(step)``."""
+    return lambda: (model, point_guide, lambda step, svi: svi.step(*arguments(step)))
+
+
+def changed_once(make):
+    """``make()`` gives a model and a function that changes what it depends on."""
+
+    def scenario():
+        model, change = make()
+
+        def drive(step, svi):
+            if step == 13:
+                change()
+            return svi.step()
+
+        return model, point_guide, drive
+
+    return scenario

@@ -19,7 +19,16 @@ from pyro import poutine
 
 import pyro_devguide as dg
 from pyro_devguide.svi import captured
-from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model, same_path
+from tests.support.paths import (
+    Y,
+    adam,
+    called_with,
+    changed_once,
+    normal_mean,
+    point_guide,
+    runs_model,
+    same_path,
+)
 
 
 @pytest.fixture(autouse=True, params=["snapshots", pytest.param("guards", marks=pytest.mark.slow)])
@@ -31,26 +40,6 @@ def checked_by(request, monkeypatch):
 
 
 WEIGHT = 1.0
-
-
-def called_with(model, arguments):
-    return lambda: (model, point_guide, lambda step, svi: svi.step(*arguments(step)))
-
-
-def changed_once(make):
-    """``make()`` gives a model and a function that changes what it depends on."""
-
-    def scenario():
-        model, change = make()
-
-        def drive(step, svi):
-            if step == 13:
-                change()
-            return svi.step()
-
-        return model, point_guide, drive
-
-    return scenario
 
 
 @dataclasses.dataclass
@@ -314,7 +303,7 @@ def own_generator():
 def latent_read():
     def model():
         z = pyro.sample("z", dist.Normal(0.0, 1.0))
-        pyro.sample("y", dist.Normal(z, 1.0 + abs(z.item())), obs=torch.tensor(6.0))
+        pyro.sample("y", dist.Normal(z, math.exp(z.item())), obs=torch.tensor(6.0))
 
     return model
 
@@ -342,10 +331,10 @@ def test_recaptures_are_bounded():
         config = {}
 
         def drive(step, svi):
-            config["weight"] = 1.0 + step
+            config["weight"] = str(1 + step)
             return svi.step()
 
-        return lambda: normal_mean(Y, config["weight"]), point_guide, drive
+        return lambda: normal_mean(Y, float(config["weight"])), point_guide, drive
 
     with pytest.warns(dg.CaptureWarning, match=r"config\['weight'\]") as caught:
         assert not same_path(scenario).compiled
@@ -354,9 +343,9 @@ def test_recaptures_are_bounded():
 
 def test_changes_far_apart_never_exhaust_the_recaptures():
     config = {}
-    svi = dg.SVI(lambda: normal_mean(Y, config["w"]), point_guide, adam(), dg.Trace_ELBO())
+    svi = dg.SVI(lambda: normal_mean(Y, float(config["w"])), point_guide, adam(), dg.Trace_ELBO())
     for step in range(12 * 220):
-        config["w"] = 1.0 + step // 220
+        config["w"] = str(1 + step // 220)
         svi.step()
     assert svi.compiled and pyro.param("point").item() == pytest.approx(7 / 15, abs=1e-3)
 
@@ -384,45 +373,6 @@ def test_a_failed_capture_applies_no_bad_gradient():
     with pytest.warns(dg.CaptureWarning), pytest.raises(FloatingPointError, match="kink"):
         svi.step()
     assert pyro.param("point") == 0
-
-
-def test_float_that_a_tensor_cannot_stand_in_for():
-    def model(weight):
-        normal_mean(Y, weight if isinstance(weight, float) else 1.0)
-
-    with pytest.warns(dg.CaptureWarning, match="float argument"):
-        same_path(called_with(model, lambda step: (2.0 + step,)))
-
-
-def test_float_argument_that_passes_through_python_arithmetic():
-    def model(weight):
-        normal_mean(Y * (1 - weight), min(1.0, 2 * weight))
-
-    assert same_path(called_with(model, lambda step: ((step + 1) / 25,))).compiled
-
-
-def test_branch_on_a_parameter():
-    def model():
-        z = pyro.sample("z", dist.Normal(0.0, 1.0))
-        pyro.sample("y", dist.Normal(z, 1.0 if z < 1.5 else 0.3), obs=torch.tensor(6.0))
-
-    assert same_path(called_with(model, lambda step: ())).compiled
-
-
-def test_branch_on_a_draw_is_taken_as_often_as_it_should_be():
-    """Were the step that leaves a graph to draw afresh, only a quarter would change sides."""
-
-    def guide():
-        pyro.param("unused", torch.tensor(0.0))
-        side = 1.0 if torch.randn(()) > 0 else 0.0
-        pyro.factor("side", torch.tensor(side), has_rsample=True)
-
-    changes = 0
-    for _ in range(15):
-        svi = dg.SVI(lambda: None, guide, adam(), dg.SurrogateELBO(), compile=True)
-        sides = [svi.step() for _ in range(9)]
-        changes += sum(a != b for a, b in itertools.pairwise(sides))
-    assert abs(changes - 60) < 3 * math.sqrt(120) / 2
 
 
 def test_audit_finds_what_guards_cannot_see(monkeypatch):

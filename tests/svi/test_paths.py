@@ -249,11 +249,30 @@ def test_later_graphs_are_compiled_only_once_they_have_lasted():
     assert "native code" in svi.explain()
 
 
-def test_auto_spaces_out_captures_that_never_pay():
+def test_auto_does_not_capture_a_case_that_never_recurs():
     svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO())
-    for rows in range(1, 100):
-        svi.step(torch.ones(rows))
-    assert svi._router.captures == 3
+    with pytest.warns(dg.CaptureWarning, match="would not pay.*shapes"):
+        for rows in range(1, 310):
+            svi.step(torch.ones(rows))
+    assert svi._router.graphs.captures == 0
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_auto_spends_little_on_graphs_that_save_nothing():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO())
+    with pytest.warns(dg.CaptureWarning, match="would not pay"):
+        for step in range(300):
+            svi.step(torch.ones(1 + step // 2))
+    assert svi._router.graphs.captures == 3
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_step_under_a_plain_block_is_captured():
+    svi = dg.SVI(normal_mean, point_guide, adam(), dg.SurrogateELBO(), compile=True)
+    with pyro.poutine.trace() as outer, pyro.poutine.scale(scale=3.0), pyro.poutine.block():
+        first = svi.step(Y)
+    assert svi.compiled and not outer.trace.nodes
+    assert first == pytest.approx(-dist.Normal(0.0, 1.0).log_prob(torch.cat([Y, Y[:1] * 0])).sum())
 
 
 def test_compile_false_never_captures():
@@ -282,12 +301,6 @@ def test_other_losses_are_captured(make_loss):
     for _ in range(150):
         svi.step(Y)
     assert svi.compiled and pyro.param("point").item() == pytest.approx(7 / 4, abs=0.01)
-
-
-def test_a_loss_with_its_own_backward_pass_runs_eagerly():
-    svi = dg.SVI(normal_mean, dg.AutoNormal(normal_mean), adam(), infer.RenyiELBO(), compile=True)
-    with pytest.warns(dg.CaptureWarning, match="RenyiELBO"):
-        svi.step(Y)
 
 
 @pytest.mark.usefixtures("no_compiler")

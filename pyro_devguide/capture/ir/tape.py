@@ -174,6 +174,7 @@ class Read(NamedTuple):
     value: Tensor
     line: str
     draws: int
+    followable: bool  # Whether it may have been by `item()`, which can return a stand-in.
 
     @property
     def is_flag(self) -> bool:

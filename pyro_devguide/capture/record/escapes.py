@@ -17,7 +17,7 @@ _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Te
 # The dispatcher sees these too, except inside a constructor such as ``torch.Tensor([a, b])``.
 _READERS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}
 _PRINTERS = {Tensor.__repr__, Tensor.__format__}
-_CONSTRUCTORS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _REFUSED = {
     Tensor.data.__set__: "it assigns to a tensor's .data",  # type: ignore[attr-defined]
     Tensor.backward: "it calls backward() itself",
@@ -52,8 +52,7 @@ class _Escapes(TorchFunctionMode):
             with self._paused():  # Text for a log. An integer may be part of a site's name.
                 return func(*args, **kwargs)
         if func in _CONSTRUCTORS:
-            given = (*args[_CONSTRUCTORS[func] :], kwargs.get("data", kwargs.get("obj")))
-            return _with_tensors_copied_in(func(*args, **kwargs), given[0])
+            return _constructed(func, args, kwargs)
         with self._paused():
             self.recorder.attempt(self._note, func, args)
         return func(*args, **kwargs)
@@ -97,15 +96,21 @@ class _Escapes(TorchFunctionMode):
             self.recorder.paused = False
 
 
-def _with_tensors_copied_in(result: Tensor, data: Any) -> Tensor:
-    """``torch.tensor([a, b])`` reads ``a`` and ``b`` unseen, so copy them in again."""
-    pending: list[tuple[tuple, Any]] = [((), data)] if isinstance(data, list | tuple) else []
-    while pending:
-        index, item = pending.pop()
-        if isinstance(item, Tensor):
-            result.detach()[index] = item.detach().reshape(())
-        elif isinstance(item, list | tuple):
-            pending.extend(((*index, i), inner) for i, inner in enumerate(item))
+def _constructed(func: Any, args: tuple, kwargs: dict) -> Tensor:
+    """``torch.tensor([a, b])`` reads ``a`` and ``b`` unseen, so give it zeros and copy them in."""
+    found: list[tuple[tuple, Tensor]] = []
+
+    def blanked(item: Any, index: tuple = ()) -> Any:
+        if isinstance(item, list | tuple):
+            return [blanked(inner, (*index, i)) for i, inner in enumerate(item)]
+        if isinstance(item, Tensor) and index:
+            found.append((index, item))
+            return torch.zeros_like(item)
+        return item
+
+    result = func(*map(blanked, args), **{key: blanked(item) for key, item in kwargs.items()})
+    for index, item in found:
+        result.detach()[index] = item.detach().reshape(())
     return result
 
 

@@ -55,6 +55,14 @@ class _FunctionMode(overrides.TorchFunctionMode):
         return self.hook(func, args, kwargs or {})
 
 
+def is_alone() -> bool:
+    """Whether ours are the only modes, so that hiding a call from all modes changes nothing."""
+    return torch._C._len_torch_dispatch_stack() == 1 and torch._C._len_torch_function_stack() <= 1
+
+
+functions_unseen, operators_unseen = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+
+
 def written_arguments(op: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that an operator changes in place."""
     arguments = enumerate(op._schema.arguments)

@@ -151,6 +151,7 @@ class SeedingWatch:
 
     def __init__(self) -> None:
         self._position, self._jumped, self._sharded = rng.position(), False, False
+        rng.Loans.returned_at = b""
 
     def draw(self, op: Any, args: tuple, kwargs: dict) -> Any:
         self._sharded |= streams.current.get() is not None  # Its streams take turns.

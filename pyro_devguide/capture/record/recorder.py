@@ -112,7 +112,7 @@ class Recorder(noise.Interceptor):
                 self.attempt(finish, result)
         return result
 
-    def assume_unchanged(self, tensor: Tensor, checking: bool = False) -> None:
+    def assume_unchanged(self, tensor: Tensor, checking: bool = False, item: bool = False) -> None:
         """Python has seen the values of ``tensor``: the tape holds only while they stay."""
         window = self.memory.read(tensor)
         if window.value.constant is not None:
@@ -123,7 +123,7 @@ class Recorder(noise.Interceptor):
             return
         if window.value.varies and not (is_flag or (self._forking and tensor.numel() == 1)):
             raise Uncapturable(READS_A_VARYING_VALUE)
-        read = Read(tensor.detach().clone(), frames.user_line(), len(self.tape.noise))
+        read = Read(tensor.detach().clone(), frames.user_line(), len(self.tape.noise), item)
         self.tape.reads.setdefault(window._replace(detached=True), read)
         if self._forking and read.is_integer and not window.shape:
             self._integers_read[int(read.value)] = window._replace(detached=True)
@@ -305,7 +305,7 @@ class Recorder(noise.Interceptor):
 
     def _on_read(self, op: Any, args: tuple, kwargs: dict) -> Finish | None:
         if op._opname not in ("equal", "allclose"):
-            self.assume_unchanged(args[0], checking=op._schema.returns == [])
+            self.assume_unchanged(args[0], checking=op._schema.returns == [], item=True)
         elif args[0].shape == args[1].shape or op._opname == "allclose":
             compare = torch.eq if op._opname == "equal" else torch.isclose
             with self, torch.no_grad():

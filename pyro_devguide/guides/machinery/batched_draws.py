@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import pyro
 import torch
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.backends.base import BAD_VALUE
 from pyro_devguide.capture.guards.reachable import guards_for
 from pyro_devguide.capture.guards.watch import Guards, same, torch_settings
 from pyro_devguide.capture.strict import excuse
+from pyro_devguide.errors import first_line
 from pyro_devguide.rng import borrowed_generators, generator_states
 
 Values = dict[str, Tensor]
@@ -58,7 +61,8 @@ class BatchedDraws:
         except Exception as error:
             rewind()
             found, self._key = None, ()
-            self.obstacle = str(error) if isinstance(error, Uncapturable) else excuse(error)
+            is_expected = isinstance(error, (Uncapturable, *BAD_VALUE))
+            self.obstacle = first_line(error) if is_expected else excuse(error)
         return found
 
     def _record(self, draws: Draws) -> None:
@@ -72,8 +76,9 @@ class BatchedDraws:
         def record() -> None:
             self._function = CapturedFunction.record(one, *(v[0] for v in draws.rows.values()))
 
+        roots = {"the model": draws.roots, "the param store": pyro.get_param_store()}
         with torch.no_grad():
-            guards, side_effect = guards_for({"the model": draws.roots}, record, torch_settings)
+            guards, side_effect = guards_for(roots, record, torch_settings)
         if side_effect or self._function.graph.written:
             raise Uncapturable(side_effect or "it changes a tensor from outside in place")
         self._guards = guards, Guards([], self._function.inputs.watched)

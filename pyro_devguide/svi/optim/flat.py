@@ -38,23 +38,29 @@ class _Loan:
 class _Lent(dict):
     """Stands in for ``PyroOptim.optim_objs`` or an optimiser's dict. Any use ends the loan."""
 
+    pickled_as: tuple = dict, ()
+
     def __init__(self, items: Mapping, loan: _Loan) -> None:
         super().__init__(items)
         self.loan = loan
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        # Unlike `dict`, it is a name that `torch.load` accepts by default.
-        return OrderedDict, (), None, None, iter(self.items())
+        return *self.pickled_as, None, None, iter(self.items())
+
+
+class _LentState(_Lent):
+    """One parameter's state, which ``state_dict()`` hands out as it is."""
+
+    pickled_as = OrderedDict, ()  # Unlike `dict`, a name that `torch.load` accepts by default.
 
 
 class _LentStates(_Lent):
     """An optimiser's ``state``, which makes a parameter's entry when it is asked for."""
 
+    pickled_as = defaultdict, (dict,)
+
     def __missing__(self, parameter: Tensor) -> dict:
         return self.setdefault(parameter, {})
-
-    def __reduce_ex__(self, protocol: Any) -> tuple:
-        return defaultdict, (dict,), None, None, iter(self.items())
 
 
 def _recalling(name: str) -> Callable:
@@ -91,19 +97,20 @@ def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | Non
     return FlatOptim(optim, parameters)
 
 
-def _watch(holder: Any, key: Any, loan: _Loan) -> bool:
+def _watch(holder: Any, key: Any, kind: type[_Lent], loan: _Loan) -> bool:
     """Make the dict at ``holder[key]`` report its use. Not if someone holds the plain one."""
     unshared: list[dict] = [{}]
-    kind = {dict: _Lent, OrderedDict: _Lent, defaultdict: _LentStates}.get(type(holder[key]))
-    if kind and sys.getrefcount(holder[key]) == sys.getrefcount(unshared[0]):
+    is_plain = type(holder[key]) in (dict, OrderedDict, defaultdict)
+    if is_plain and sys.getrefcount(holder[key]) == sys.getrefcount(unshared[0]):
         holder[key] = kind(holder[key], loan)
     return isinstance(holder[key], _Lent) and holder[key].loan is loan
 
 
 def _watch_all(optimizer: Any, parameter: Tensor, loan: _Loan) -> bool:
-    optimizer.state[parameter]  # Made now, so that it can be watched.
-    watched = [_watch(optimizer.param_groups, 0, loan), _watch(vars(optimizer), "state", loan)]
-    return all([*watched, _watch(optimizer.state, parameter, loan)])
+    optimizer.state.setdefault(parameter, {})
+    group = _watch(optimizer.param_groups, 0, _Lent, loan)
+    states = _watch(vars(optimizer), "state", _LentStates, loan)
+    return _watch(optimizer.state, parameter, _LentState, loan) and group and states
 
 
 class FlatOptim:

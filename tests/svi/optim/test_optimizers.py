@@ -1,5 +1,6 @@
 """In the graph or outside it, an optimiser takes stock Pyro's steps and keeps its state."""
 
+import collections
 import copy
 import io
 
@@ -10,6 +11,7 @@ import torch
 from pyro import infer, optim
 
 import pyro_devguide as dg
+from tests.support import paths
 from tests.support.paths import adam, same_path
 
 few_or_many = pytest.mark.parametrize("count", [2, 18])
@@ -140,3 +142,36 @@ def test_a_copy_of_the_optimiser_is_up_to_date():
     assert type(copied.optim_objs) is dict
     steps = [state["step"] for each in copied.optim_objs.values() for state in each.state.values()]
     assert steps == [8, 8]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda adam, p: adam.state.clear(),
+        lambda adam, p: adam.state.pop(p),
+        lambda adam, p: adam.state[p].update(exp_avg=torch.ones(())),
+        lambda adam, p: adam.state[p]["step"].sub_(10),
+        lambda adam, p: setattr(adam, "state", collections.defaultdict(dict)),
+        lambda adam, p: setattr(adam, "param_groups", [{**adam.defaults, "params": [p], "lr": 1}]),
+    ],
+)
+def test_state_edited_through_a_reference_kept_from_earlier(edit):
+    def scenario():
+        held = []
+
+        def drive(step, svi):
+            if step == 3:
+                held.extend(svi.optim.optim_objs.items())
+            if step == 15:
+                edit(held[0][1], held[0][0])
+            return svi.step(paths.Y)
+
+        return paths.normal_mean, paths.point_guide, drive
+
+    assert paths.same_path(scenario).compiled
+
+
+def test_saved_state_loads_as_weights(tmp_path):
+    svi = paths.same_path(paths.called_with(paths.normal_mean, lambda step: (paths.Y,)), steps=3)
+    torch.save(svi.optim.get_state(), tmp_path / "state.pt")
+    assert torch.load(tmp_path / "state.pt", weights_only=True)["point"]["state"][0]["step"] == 3
