@@ -19,6 +19,7 @@ from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.passes import assume_reads, fingerprint, upstream
 from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
 from pyro_devguide.capture.record.memory import memory_order
+from pyro_devguide.capture.record.noise import shorten_permutations
 from pyro_devguide.capture.record.recording import Recording, collector_paused
 
 
@@ -70,6 +71,7 @@ class Step(CapturedFunction):
         self.prelude = Prelude(tape, recording.arguments) if forks and self.reads else None
         if self.prelude is None:
             assume_reads(tape, recording.passes)
+            shorten_permutations(tape)
         self._update, self._updated = update, len(update.bundles) if update else 0
         inputs = Inputs(tape, recording.arguments, update.bundles if update else ())
         self._trained = [

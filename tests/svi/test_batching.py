@@ -123,3 +123,19 @@ def test_every_estimator_is_batched_and_finds_the_posterior(options):
     assert svi._router.current.step.program.size <= 1.1 * small
     if options.get("estimator") != "gumbel_softmax":  # Which is biased.
         assert pyro.param("logits").mean().item() == pytest.approx(1.0, abs=0.15)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_small_subsample_of_many_rows_is_uniform_and_draws_no_permutation():
+    visits = torch.zeros(5000)
+
+    def model():
+        with pyro.plate("rows", len(visits), subsample_size=100) as rows:
+            visits.index_add_(0, rows, torch.ones(100))
+            pyro.factor("repeats", -(rows[:, None] == rows).sum(-1).float())
+
+    svi = dg.SVI(model, lambda: None, pyro.optim.SGD({"lr": 0}), dg.Trace_ELBO(), compile=True)
+    assert {svi.step() for _ in range(500)} == {5000}
+    assert svi._router.current.step.inputs.noise_size == 100
+    assert visits.view(5, -1).mean(-1).tolist() == pytest.approx([10] * 5, abs=0.35)
+    assert visits.var().item() == pytest.approx(10 * 0.98, rel=0.07)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain
+from operator import mul
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
@@ -14,6 +17,7 @@ from pyro_devguide.capture.ir.tape import Tape, Value
 from pyro_devguide.capture.record import streams
 
 aten = torch.ops.aten
+_CHEAP_PERMUTATION = 2000  # Items.
 
 Held = dict[int, tuple[tuple, Tensor]]
 """Noise that must not be drawn afresh: its law and values, by its place among a run's draws."""
@@ -32,11 +36,29 @@ def _in_place(op: Any) -> Callable[[tuple], tuple]:
 
 
 def _permutation(out: Tensor, size: int) -> None:
-    if out.dim() == 1:
-        torch.randperm(size, out=out)
-    else:
-        for row in out:
-            row.copy_(torch.randperm(size, device=out.device))
+    """Fill each row with the start of a random permutation of ``size`` items."""
+    for row in [out] if out.dim() == 1 else out:
+        if len(row) == size:
+            torch.randperm(size, out=row)
+            continue
+        distinct: dict[int, None] = {}
+        while len(distinct) < len(row):
+            distinct |= dict.fromkeys(torch.randint(size, (len(row) + 8,), device="cpu").tolist())
+        row.copy_(torch.from_numpy(np.fromiter(distinct, np.int64, len(row))))
+
+
+def shorten_permutations(tape: Tape) -> None:
+    """Draw only the start that is used, so that a subsample's cost does not grow with the data."""
+    used = {v: 1 for v, noise in tape.noise.items() if noise.law[0] is _permutation}
+    ends = [*tape.outputs, *tape.writes.values(), *tape.assumptions] if used else []
+    for window in chain(ends, *(node.operands for node in tape.nodes if used)):
+        if window.value in used:
+            last = window.offset + sum(map(mul, window.strides, (n - 1 for n in window.shape)))
+            used[window.value] = max(used[window.value], last + 1)
+    for value, count in used.items():
+        if value.device.type == "cpu" and value.size > _CHEAP_PERMUTATION + 20 * count:
+            value.shape, value._whole = (count,), None
+            tape.noise[value] = tape.noise[value]._replace(drawn=tape.noise[value].drawn[:count])
 
 
 # Each maps an operator's arguments to ``(fill, *numbers)``; ``fill(out, *numbers)`` draws again.
@@ -141,8 +163,11 @@ class Redraw(Interceptor):
         if op in LAWS and result.numel():
             law, old = self._held.get(self._drawn, (None, result))
             self._drawn += 1
-            if law == LAWS[op](args) and (old.shape, old.dtype) == (result.shape, result.dtype):
-                result.copy_(old)
+            if law == LAWS[op](args) and old.dtype == result.dtype:
+                if law[0] is _permutation and len(old) < len(result):  # Only its start was drawn.
+                    old = torch.cat([old, result[~torch.isin(result, old)]])
+                if old.shape == result.shape:
+                    result.copy_(old)
         return result
 
 
