@@ -105,7 +105,7 @@ def parse(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         number = mark.line if mark else 0
-        line = text.split("\n")[number] if number <= text.count("\n") else ""
+        line = text.split("\n")[number].rstrip("\r") if number <= text.count("\n") else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "\t" in line:
             problem += ". YAML takes spaces here, not tabs"

@@ -1,20 +1,17 @@
 """From a file's bytes to text, whichever program saved it."""
 
 import codecs
+import math
 import re
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from pyro_devguide.runner.messages import RunError, note
 
-_CHUNK_BYTES = 1 << 16
-# UTF-32's marks come first, because one of them starts with one of UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# Latin-1 stands for Windows-1252, whose codec would reject a file for five unassigned bytes.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "latin_1", "utf_16_le", "utf_16_be"]
+_START = 1 << 16
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
@@ -26,53 +23,35 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
         raise RunError(f"cannot read {path}: {error.strerror}.") from error
 
 
-def is_plain_text(path: Path) -> bool:
-    """Whether a file is UTF-8 that can be parsed where it lies, with no need of ``to_utf8``."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        with path.open("rb") as file:
-            chunk = file.read(_CHUNK_BYTES)
-            if not chunk or re.search(rb"\r[^\n]", chunk):  # Old Mac line ends.
-                return False
-            while chunk and "\0" not in decoder.decode(chunk):
-                chunk = file.read(_CHUNK_BYTES)
-        decoder.decode(b"", final=True)
-    except (OSError, UnicodeError):
-        return False
-    return not chunk
-
-
 def to_utf8(content: bytes, source: str, encoding: str | None = None) -> bytes:
-    """Recode text as UTF-8 with Unix line ends and no byte-order mark."""
-    content = _decode(content, source, encoding).lstrip("\ufeff").encode()
-    content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    """Text as UTF-8, with no byte-order mark and no old Mac line ends. Such text is not copied."""
+    detected = None if encoding else _detect(content)
+    if detected == "latin_1":
+        note(
+            f"{source} is not UTF-8, so it is read as Windows-1252. If names come out wrong, save "
+            "it as UTF-8 or, for a data file, set data.encoding."
+        )
+        content = content.decode("cp1252", errors="backslashreplace").encode()
+    elif detected != "utf_8" or content.startswith(codecs.BOM_UTF8):
+        try:
+            content = content.decode(encoding or str(detected)).lstrip("\ufeff").encode()
+        except UnicodeError as error:
+            raise RunError(f"{source} is not valid {encoding}. Save it as UTF-8.") from error
+    if re.search(rb"\r[^\n]", content[:_START]):
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if (position := content.find(b"\0")) >= 0:
         line = content.count(b"\n", 0, position) + 1
         raise RunError(f"{source}, line {line}: a NUL byte. The file is damaged or is not text.")
     return content
 
 
-def _decode(content: bytes, source: str, encoding: str | None) -> str:
-    encoding = encoding or _evident_encoding(content)
-    try:
-        return content.decode(encoding or "utf-8")
-    except UnicodeError as error:
-        if encoding:
-            raise RunError(f"{source} is not valid {encoding}. Save it as UTF-8.") from error
-    note(
-        f"{source} is not UTF-8, so it is read as Windows-1252. If names come out wrong, save it "
-        "as UTF-8 or, for a data file, set data.encoding."
-    )
-    return content.decode("cp1252", errors="backslashreplace")
+def _detect(content: bytes) -> str:
+    def rank(encoding: str) -> tuple[bool, bool, int]:
+        # The library ranks readings as prose, and would take some small UTF-8 tables for UTF-16.
+        text = start.decode(encoding, errors="ignore")
+        return not re.search("[\r\n,:]", text), "\0" in text, _ENCODINGS.index(encoding)
 
-
-def _evident_encoding(content: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    start = content[:400]
-    for offset, encoding in enumerate(["utf-16-be", "utf-16-le"]):
-        if start[offset::2].count(0) > max(1, len(start) // 4):
-            return encoding
-    return None
+    start = content[:_START]
+    sample = start if content.isascii() else content
+    readings = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf)
+    return min((name for each in readings for name in each.could_be_from_charset), key=rank)

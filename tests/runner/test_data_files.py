@@ -11,13 +11,14 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pyro_devguide.runner.data.arguments import load_data
 from pyro_devguide.runner.messages import RunError
 from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import DataSpec
+from pyro_devguide.runner.text import to_utf8
 
 CLEAN = "x,body_mass,city\n1.5,1200.25,Zürich\n-2,3400.5,Genève\n0.125,17,Zürich\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -185,6 +186,23 @@ def test_a_guessed_encoding_is_announced_and_can_be_set(tmp_path, capsys):
     assert "read as Windows-1252" in capsys.readouterr().err
     data = read(tmp_path / "rows.csv", content, lambda city: None, encoding="cp1251")
     assert data.labels == {"city": ["Ишим"]}
+
+
+@given(
+    labels=st.lists(st.text("aZé½…€Æ東Иш😀", min_size=1, max_size=4), min_size=1, max_size=3),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]),
+)
+@example(["…"], "cp1252")
+@example(["ÆÆÆ", "ÆÆÆ", "ÆÆÆ"], "cp1252")
+@example(["½"], "utf-8-sig")
+def test_the_smallest_files_keep_their_text(labels, encoding):
+    content = "\n".join(["g", *labels, ""]).encode(encoding, errors="replace")
+    assert to_utf8(content, "rows.csv").decode() == content.decode(encoding)
+
+
+def test_a_foreign_code_page_does_not_cost_the_numbers(tmp_path):
+    content = "x,remark\n1.5,東京、大阪\n".encode("shift_jis")
+    assert read(tmp_path / "rows.csv", content, lambda x: None).arguments["x"].tolist() == [1.5]
 
 
 def test_missing_values_are_dropped_aloud_or_kept(tmp_path, capsys):

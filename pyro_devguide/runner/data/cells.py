@@ -113,7 +113,7 @@ def label(cell: object) -> str:
     if isinstance(cell, float | np.floating) and float(cell).is_integer():
         cell = int(cell)
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-    return unicodedata.normalize("NFC", text).strip()
+    return unicodedata.normalize("NFC", text).strip().replace("\r\n", "\n")
 
 
 def categories(column: Column, levels: Sequence[str] | None) -> tuple[np.ndarray, list[str]]:

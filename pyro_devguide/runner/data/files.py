@@ -22,9 +22,8 @@ from pyro_devguide.runner.data.sparse import SPARSE_KEYS, sparse_tensor
 from pyro_devguide.runner.data.values import from_frame, from_values, row_name
 from pyro_devguide.runner.data.workbook import read_workbook
 from pyro_devguide.runner.messages import RunError, quoted
-from pyro_devguide.runner.text import is_plain_text, read_bytes, to_utf8
+from pyro_devguide.runner.text import read_bytes, to_utf8
 
-_TABLES = (".csv", ".tsv", ".txt", ".dat")
 _NOT_READ = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".pt", ".zip", ".h5", ".feather")
 
 
@@ -32,9 +31,6 @@ def read_file(path: Path, request: Request) -> list[Column]:
     """The columns in a file. Its extension tells the format."""
     source, kind, encoding = str(path), path.suffix.lower(), request.spec.encoding
     try:
-        # A pipe can be read only once, so it goes through memory.
-        if kind in _TABLES and not encoding and path.is_file() and is_plain_text(path):
-            return read_delimited(path, source, request)
         if not (content := read_bytes(path)):
             raise RunError(f"{source} is empty.")
         if kind == ".gz":
