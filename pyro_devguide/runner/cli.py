@@ -23,8 +23,9 @@ from pyro_devguide.runner.starter import write_starter
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     options = _parse(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A label must not crash a terminal.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A label must not crash a terminal.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(str(message))  # type: ignore[assignment, misc]

@@ -1,5 +1,6 @@
 """What ``run`` and ``check`` do with one config."""
 
+import sys
 from contextlib import ExitStack
 
 import pandas as pd
@@ -35,6 +36,7 @@ def run(config: Config, resume: bool = False, overwrite: bool = False, team: Tea
         result, seconds = train(experiment, checkpoint, team)
         if not team.leads:
             return
+        folder.save_codings(config.folder, experiment.codings)
         summary = write_results(experiment, result, seconds)
     print_table(summary.reset_index())
     state = "converged" if result.converged else "not converged"
@@ -69,11 +71,13 @@ def check(config: Config) -> None:
 
 
 def print_table(table: pd.DataFrame, limit: int = MAX_PRINTED_ROWS) -> None:
-    """Print aligned columns, numbers to the right. Control characters are spelled out."""
+    """Print aligned columns, numbers to the right. What cannot be shown is spelled out."""
+    encoding = sys.stdout.encoding or "utf-8"
     columns = []
     for name, values in table.head(limit).items():
         cells = [str(name), *map(shown, values.tolist())]
         cells = [cell if cell.isprintable() else repr(cell)[1:-1] for cell in cells]
+        cells = [cell.encode(encoding, "backslashreplace").decode(encoding) for cell in cells]
         pad = str.rjust if values.dtype.kind in "iuf" else str.ljust
         width = max(map(len, cells))
         columns.append([pad(cell, width) for cell in cells])

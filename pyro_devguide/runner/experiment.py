@@ -13,7 +13,7 @@ from pyro_devguide.placement import placed
 from pyro_devguide.runner import components, usercode
 from pyro_devguide.runner.data.arguments import Data, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
-from pyro_devguide.runner.integers import integer_candidates
+from pyro_devguide.runner.integers import describe_ranges, integer_candidates, is_out_of_range
 from pyro_devguide.runner.labels import label_dimensions
 from pyro_devguide.runner.messages import RunError, listed, note, quoted, suggestion
 from pyro_devguide.runner.parameters import Parameters
@@ -40,6 +40,8 @@ class Experiment:
     dims: dict[str, list[str]]
     # Hashes of what was read, and how many rows were left out.
     inputs: dict[str, Any]
+    # For each argument of categories or dates, the keys that read another table the same way.
+    codings: dict[str, dict[str, Any]]
 
 
 def load_experiment(config: Config) -> Experiment:
@@ -72,7 +74,19 @@ def load_experiment(config: Config) -> Experiment:
     rows = _row_arguments(config, survey, arguments)
     coords, dims = label_dimensions(config, survey, data)
     return Experiment(
-        config, device, model, arguments, rows, guide, elbo, optimizer, survey, coords, dims, inputs
+        config,
+        device,
+        model,
+        arguments,
+        rows,
+        guide,
+        elbo,
+        optimizer,
+        survey,
+        coords,
+        dims,
+        inputs,
+        data.codings,
     )
 
 
@@ -95,21 +109,31 @@ def _settle_arguments(
         name: value.to(device) if isinstance(value, torch.Tensor) else value
         for name, value in data.arguments.items()
     }
-    try:
-        return floats, survey_model(model, floats)
-    except Exception as error:
-        if not data.exact:
-            raise
-        faults = [error]
-    exact = {name: make() for name, make in data.exact.items()}
-    for names in integer_candidates(lambda: survey_model(model, floats), floats, exact):
-        arguments = floats | {name: exact[name].to(device) for name in names}
+    faults: list[tuple[Exception, dict[str, Any]]] = []
+    for arguments in _typings(model, floats, data, device):
         try:
             return arguments, survey_model(model, arguments)
         except Exception as error:
-            faults.append(error)
+            faults.append((error, arguments))
+    for fault, arguments in faults:
+        integers = {n: v for n, v in arguments.items() if getattr(v, "dtype", None) is torch.int64}
+        integers = {n: v for n, v in integers.items() if "levels" not in data.codings.get(n, ())}
+        if integers and is_out_of_range(fault):
+            fault.add_note(describe_ranges(integers))
+            raise fault
     # The first candidate has only what the model was seen to need, so its fault is the real one.
-    raise faults[1]
+    raise faults[:2][-1][0]
+
+
+def _typings(
+    model: Callable[..., Any], floats: dict[str, Any], data: Data, device: torch.device
+) -> Iterator[dict[str, Any]]:
+    """The arguments as floats, and then with the integers that the model may need."""
+    yield floats
+    if data.exact:
+        exact = {name: make() for name, make in data.exact.items()}
+        for names in integer_candidates(lambda: survey_model(model, floats), floats, exact):
+            yield floats | {name: exact[name].to(device) for name in names}
 
 
 def _check_observed(survey: Survey, unfilled: list[str], has_data: bool) -> None:

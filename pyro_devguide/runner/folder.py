@@ -15,6 +15,7 @@ from pyro_devguide import files
 from pyro_devguide.runner.messages import RunError
 
 FORMAT = 1
+CODINGS_FORMAT = 1
 
 RESOLVED = "resolved.yaml"
 CHECKPOINT = "checkpoint.pt"
@@ -22,10 +23,11 @@ SUMMARY = "summary.csv"
 POSTERIOR = "posterior.nc"
 LOSSES = "losses.csv"
 PARAMETERS = "parameters.pt"
+CODINGS = "columns.json"
 REPORT = "report.html"
 # Written last and removed first, so that it marks a finished run.
 DIAGNOSTICS = "diagnostics.json"
-RESULTS = (DIAGNOSTICS, REPORT, SUMMARY, POSTERIOR, LOSSES, PARAMETERS)
+RESULTS = (DIAGNOSTICS, REPORT, SUMMARY, POSTERIOR, LOSSES, PARAMETERS, CODINGS)
 
 
 @contextmanager
@@ -54,9 +56,11 @@ def write(path: Path, content: str | memoryview, outdating: tuple[str, ...] = ()
 
     If the content cannot be written, everything stays as it was.
     """
+    if isinstance(content, str):  # A path that the locale cannot decode holds lone surrogates.
+        content = memoryview(content.encode(errors="backslashreplace"))
     try:
         with files.replacing(path, before=map(path.with_name, outdating)) as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
     except OSError as error:
         raise RunError(
             f"cannot write {path}: {error.strerror}. What was saved before is intact. "
@@ -106,6 +110,12 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
             f"{FORMAT}. Upgrade to resume it."
         )
     return checkpoint
+
+
+def save_codings(folder: Path, codings: dict[str, dict[str, Any]]) -> None:
+    """Store categories and time scales. They could outgrow the limits of ``resolved.yaml``."""
+    stored = {"format": CODINGS_FORMAT, "columns": codings}
+    write(folder / CODINGS, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
 
 
 def diagnostics(folder: Path) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ A file does not say whether 0, 1, 2 are measurements or indices, and torch takes
 other: ``x @ w`` and a Bernoulli's value must be floats, and ``effect[group]`` needs integers.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_devguide.calls import tensors_among
+from pyro_devguide.runner.messages import quoted
+
+COUNT_FROM_ZERO = (
+    "If a column counts from 1, subtract 1 in the model, or give it `type: category` in "
+    "data.columns."
+)
 
 
 def integer_candidates(
@@ -27,6 +34,21 @@ def integer_candidates(
     doubtful = sorted((probe.escaped | flags) - probe.needed)
     additions = [[], *([name] for name in doubtful), doubtful]
     return list(dict.fromkeys(frozenset([*probe.needed, *names]) for names in additions))
+
+
+def is_out_of_range(error: Exception) -> bool:
+    """Whether an operator took an index for what it is, but found no such entry."""
+    return bool(
+        re.search("(?<!Dimension )out of (bounds|range)|smaller than num_classes", str(error))
+    )
+
+
+def describe_ranges(indices: Mapping[str, torch.Tensor]) -> str:
+    """The range of each column that may be to blame for an index out of range."""
+    ends = {name: (int(v.min()), int(v.max())) for name, v in indices.items() if v.numel()}
+    ends = {name: end for name, end in ends.items() if end[0] > 0} or ends
+    spans = (f"{quoted(name)} runs from {low:,} to {high:,}" for name, (low, high) in ends.items())
+    return f"{', '.join(spans)}. Indices start at 0. {COUNT_FROM_ZERO}"
 
 
 class _Probe(TorchFunctionMode):
@@ -55,10 +77,14 @@ class _Probe(TorchFunctionMode):
         except (RuntimeError, IndexError, TypeError):
             # As few as possible: in x[group], x may hold whole numbers too.
             for chosen in [*([tensor] for tensor in reversed(followed)), followed[1:], followed]:
-                with suppress(RuntimeError, IndexError, TypeError):
+                try:
                     new_args, values = self._converted(inputs, chosen)
                     result = func(*new_args, **dict(zip(kwargs or {}, values, strict=True)))
                     break
+                except (RuntimeError, IndexError, TypeError) as error:
+                    if is_out_of_range(error):  # Integers are right, but not these.
+                        self.needed.update(*(self.origins[tensor] for tensor in chosen))
+                        raise
             else:
                 raise
             self.needed.update(*(self.origins[tensor] for tensor in chosen))

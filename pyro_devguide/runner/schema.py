@@ -1,5 +1,7 @@
 """The keys of a config. These classes validate it and produce its JSON Schema."""
 
+import re
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -27,6 +29,28 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _plural(value: Any) -> Any:
+    return f"{value.removesuffix('s')}s" if isinstance(value, str) else value
+
+
+def _iso_moment(value: Any) -> datetime:
+    try:
+        return datetime.fromisoformat(str(value))
+    except ValueError:
+        raise ValueError(f"expected a date such as 2024-01-31, not {quoted(value)}") from None
+
+
+def _date_format(form: str) -> str:
+    try:
+        datetime.strptime(datetime(2024, 1, 31, tzinfo=UTC).strftime(form), form)
+    except (ValueError, re.error):
+        pass
+    else:
+        if "%" in form:
+            return form
+    raise ValueError(f'expected the codes of strptime, such as "%d/%m/%Y", not {quoted(form)}')
+
+
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return ((info.context or {}).get("folder", Path()) / path.expanduser()).resolve()
 
@@ -41,6 +65,11 @@ Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)]
 Location = Annotated[Path, AfterValidator(_beside_config)]
 Code = Annotated[str, AfterValidator(_locate_code)]
 Names = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+Unit = Literal["seconds", "minutes", "hours", "days", "weeks", "months", "years"]
+Lines = Annotated[list[Count], BeforeValidator(_as_list, json_schema_input_type=int | list[int])]
+Codes = Annotated[
+    list[str], BeforeValidator(_as_list, json_schema_input_type=str | float | list[str | float])
+]
 Locations = Annotated[
     list[Location], BeforeValidator(_as_list, json_schema_input_type=str | list[str])
 ]
@@ -104,7 +133,7 @@ class ColumnSpec(Section):
         default=None, alias="from"
     )
     """A column, or a list of columns to gather into a matrix. By default, the argument's name."""
-    type: Literal["float", "int", "bool", "category"] | None = None
+    type: Literal["float", "int", "bool", "category", "date"] | None = None
     """By default float, or int if it holds whole numbers and the model needs them as integers."""
     levels: list[str] | None = None
     """The categories, in the order of their codes. By default all that occur, sorted."""
@@ -112,9 +141,17 @@ class ColumnSpec(Section):
     """Another argument of the model, which receives the number of categories."""
     labels: Names | None = None
     """Plates or sites to label with the categories, or with the matrix's column names."""
+    unit: Annotated[Unit, BeforeValidator(_plural)] | None = None
+    """What dates are counted in. By default, days."""
+    origin: Annotated[datetime, BeforeValidator(_iso_moment)] | None = None
+    """The date that counts as 0, such as 2024-01-31. By default, the earliest in the data."""
+    format: Annotated[str, AfterValidator(_date_format)] | None = None
+    """How dates are spelt, in the codes of strptime, such as "%d/%m/%Y". Detected by default."""
 
     @model_validator(mode="after")
-    def _check_categories(self) -> "ColumnSpec":
+    def _check_type(self) -> "ColumnSpec":
+        if self.type != "date" and (self.unit or self.origin or self.format):
+            raise ValueError("unit, origin and format need `type: date`")
         if self.type != "category" and (self.levels is not None or self.count):
             raise ValueError("levels and count need `type: category`")
         if self.type == "category" and isinstance(self.source, list):
@@ -122,6 +159,17 @@ class ColumnSpec(Section):
         if self.levels and len(set(self.levels)) < len(self.levels):
             raise ValueError("a level is listed twice")
         return self
+
+
+class LimitsSpec(Section):
+    """How much each data file may hold."""
+
+    rows: Count = 50_000_000
+    """Rows of a table, or of an array."""
+    columns: Count = 100_000
+    """Columns of a table, or arrays in an archive."""
+    megabytes: Count | None = None
+    """The unpacked size. By default 100 times the file's, but from 250 to 4,000."""
 
 
 class DataSpec(Section):
@@ -143,6 +191,8 @@ class DataSpec(Section):
     """A column whose values label that plate in the results."""
     missing: Literal["error", "drop", "keep"] = "error"
     """On a missing value: stop, drop its row, or pass NaN to the model."""
+    missing_values: Codes = []
+    """Further codes for a missing value, such as -99.99."""
     separator: Annotated[str, Field(pattern=r"^[\t -!#-~]$")] | None = None
     """The character between fields. Detected by default."""
     decimal: Literal[".", ","] | None = None
@@ -151,8 +201,11 @@ class DataSpec(Section):
     """The encoding of text files. By default UTF-8, UTF-16 or Windows-1252, as detected."""
     header_line: Count | None = None
     """The line that holds the column names. Detected by default."""
+    skip_lines: Lines = []
+    """Lines of a text file or rows of a sheet to pass over, such as a row of units. From 1."""
     sheet: str | None = None
     """The workbook's sheet. By default, the one that has the model's columns."""
+    limits: LimitsSpec = LimitsSpec()
 
     @field_validator("encoding")
     @classmethod
@@ -164,9 +217,11 @@ class DataSpec(Section):
         return encoding
 
     @model_validator(mode="after")
-    def _check_row_labels(self) -> "DataSpec":
+    def _check_combinations(self) -> "DataSpec":
         if self.row_labels and not self.plate:
             raise ValueError("row_labels needs `plate`, the model's plate that runs over the rows")
+        if self.header_line in self.skip_lines:
+            raise ValueError(f"line {self.header_line} is both header_line and among skip_lines")
         return self
 
 

@@ -12,7 +12,10 @@ from pyro.util import check_site_shape
 from torch.distributions import constraints
 
 from pyro_devguide.model.survey import Survey
+from pyro_devguide.runner.integers import COUNT_FROM_ZERO
 from pyro_devguide.runner.messages import RunError, quoted
+
+_CLASSES = (torch.distributions.Categorical, torch.distributions.Bernoulli)
 
 
 def survey_model(model: Callable[..., Any], arguments: Mapping[str, Any]) -> Survey:
@@ -47,13 +50,17 @@ def _score(msg: Any) -> None:
         base = fn
         while hasattr(base, "base_dist") and not hasattr(base, "transforms"):
             base = base.base_dist
+        from_one = isinstance(base, _CLASSES) and bool(value.min() >= 1)
         # A support that moves with the latents may yet come to hold the data.
-        if not msg["is_observed"] or constraints.is_dependent(type(base).support):
+        moves = constraints.is_dependent(type(base).support) and not from_one
+        if not msg["is_observed"] or moves:
             return
         index = (~inside).nonzero()[0].tolist()
         raise RunError(
             f"site {quoted(msg['name'])} observes {quoted(value[tuple(index)].tolist())}"
             f"{f' at index {index}' if index else ''}, which {type(base).__name__} cannot produce."
+            + f" Its classes start at 0. {COUNT_FROM_ZERO}"
+            * from_one
         ) from None
     if pyro.poutine.util.is_validation_enabled():
         check_site_shape({**msg, "log_prob": log_prob}, math.inf)  # type: ignore[arg-type]

@@ -126,6 +126,39 @@ def test_data_that_does_not_suit_the_model(project, signature, likelihood, expec
     assert expected in project.refusal()
 
 
+@pytest.mark.parametrize(
+    "mean",
+    [
+        "a[g]",
+        "a.gather(0, g)",
+        "a.index_select(0, g)",
+        "torch.nn.functional.one_hot(g, 3).float() @ a",
+        "torch.stack([list(a)[i] for i in g.tolist()])",
+        "a.expand(3, 3)[y, g]",
+    ],
+)
+def test_indices_that_start_at_one_are_blamed_for_their_range(project, mean):
+    project.write("rows.csv", "g,y\n1,0\n2,1\n3,1\n")
+    project.model(f"""
+        def regression(g, y):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+            pyro.sample("y", dist.Normal({mean}, 1.0).to_event(1), obs=y)
+    """)
+    said = project.refusal()
+    assert "\n'g' runs from 1 to 3. Indices start at 0." in said
+    assert "must be long" not in said
+
+
+def test_classes_that_start_at_one_are_blamed_for_their_range(project):
+    project.write("rows.csv", "y\n1\n2\n3\n")
+    project.model("""
+        def regression(y):
+            shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
+            pyro.sample("y", dist.Categorical(shares).expand([3]).to_event(1), obs=y)
+    """)
+    assert "Its classes start at 0" in project.refusal()
+
+
 def test_a_wide_prior_is_no_fault(project):
     project.model("""
         def regression(y):

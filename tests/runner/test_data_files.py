@@ -14,24 +14,13 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pyro_devguide.runner.data.arguments import load_data
 from pyro_devguide.runner.messages import RunError
-from pyro_devguide.runner.parameters import Parameters
-from pyro_devguide.runner.schema import DataSpec
 from pyro_devguide.runner.text import to_utf8
+from tests.support.tables import read
 
 CLEAN = "x,body_mass,city\n1.5,1200.25,Zürich\n-2,3400.5,Genève\n0.125,17,Zürich\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 FRAME = pd.read_csv(io.StringIO(CLEAN))
-CITY = {"city": {"type": "category"}}
-
-
-def read(path, content=None, model=lambda x, body_mass, city: None, **spec):
-    if content is not None:
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    parameters = Parameters(model)
-    spec = {"file": path, "columns": CITY if "city" in parameters.named else {}} | spec
-    return load_data(DataSpec.model_validate(spec), parameters, torch.float64)
 
 
 def assert_clean(data):
@@ -65,6 +54,14 @@ SAVED = {
     "header case and spaces": CLEAN.replace("x,body_mass,city", " X ,Body Mass,CITY "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": CLEAN.replace("h\n", "h,,\n"),
+    "R's write.table": FRAME.set_axis(["1", "2", "3"]).to_csv(
+        sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC
+    ),
+    "R's write.table with decimal commas": '"x";"body_mass";"city"\n'
+    + "".join(f'"{7 - i}";{row}\n' for i, row in enumerate(EUROPEAN.split()[1:])),
+    "row names without quotes": FRAME.set_axis([*"abc"]).to_csv(sep="\t", index_label=False),
+    "row numbers without quotes": FRAME.to_csv(index_label=False),
+    "a printed DataFrame": FRAME.to_string(),
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "decomposed accent": CLEAN.replace("ü", "u\u0308", 1),
     **{
@@ -121,6 +118,14 @@ def test_any_dialect_gives_the_numbers_written(
         (CLEAN + "4\n", "line 5, column 'body_mass': a value is missing"),
         (CLEAN.replace("-2", "inf"), "line 3, column 'x': the value is infinite"),
         (CLEAN.replace("1.5", "1,5"), "line 2: 4 fields, but the header on line 1 has 3"),
+        ("x,body_mass,city\n1,5,2,a\n2,5,3,b\n", "line 2: 4 fields"),
+        ("x,body_mass,city\n1.5,2,a,9\n2.5,3,b,9\n", "line 2: 4 fields"),
+        ("x,body_mass,city,remark\n1,2,a,b\n1,2,a,b,,c\n", "line 3: 6 fields"),
+        ("id,x,body_mass,city\nA,1,2,a\nTotal,1,2,a\n,,,\n", "line 3, column 'id': 'Total'"),
+        ("x,body_mass,city,remark\n1,2,a,\n,,,lost\n", "line 3, column 'x': a value is missing"),
+        (CLEAN.replace("\n", "\nm,g,\n", 1), "line 2.*data.skip_lines"),
+        (CLEAN.replace("-2", "?"), "line 3.*data.missing_values"),
+        ("x,body_mass,city\n2024-01-31,1,b\n", "give it `type: date`"),
         (CLEAN.replace("0.125", "0,125"), "line 4: 4 fields"),
         (CLEAN.replace("Genève", '"Genève'), "line 3: a quotation mark is never closed"),
         (CLEAN.replace("-2", "-2\0"), "line 3: a NUL byte"),
@@ -211,6 +216,78 @@ def test_missing_values_are_dropped_aloud_or_kept(tmp_path, capsys):
     assert "dropped 1 of 4 rows" in capsys.readouterr().err
     kept = read(tmp_path / "rows.csv", text, missing="keep").arguments["x"]
     assert kept.isnan().tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_skipped_lines_keep_their_numbers(tmp_path, end):
+    header, *rows = CLEAN.splitlines()
+    lines = ["x,body_mass,city,old", header, 'm,"g,,,,', *rows, "Total,1,2", "Source: us"]
+    assert_clean(read(tmp_path / "rows.csv", end.join(lines), skip_lines=[8, 1, 3, 7, 99]))
+    with pytest.raises(RunError, match="line 7, column 'x': 'Total' looks like"):
+        read(tmp_path / "rows.csv", skip_lines=[1, 3, 8])
+    with pytest.raises(RunError, match="line 5, column 'x': 'oops'"):
+        read(tmp_path / "rows.csv", end.join(lines).replace("-2", "oops"), skip_lines=[1, 3, 7, 8])
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.xlsx"])
+def test_a_skipped_line_in_a_single_column_is_no_missing_value(tmp_path, name):
+    frame = pd.DataFrame({"y": ["kg", 1, "moved", 2]})
+    (frame.to_csv if name == "rows.csv" else frame.to_excel)(tmp_path / name, index=False)
+    data = read(tmp_path / name, None, lambda y: None, skip_lines=[2, 4])
+    assert data.arguments["y"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "codes"),
+    [
+        (CLEAN + "-99.990,1,Bern\n", -99.99),
+        (EUROPEAN + "-99,99;1;Bern\n", [-99.99]),
+        (EUROPEAN + "-99.99;-99.99;Bern\n" * 9, [-99.99]),
+        (CLEAN + "9.969209968386869e+36,1,Bern\n", [9.969209968386869e36]),
+        (CLEAN + "1, . ,Bern\n1,1,?\n1,1,-9.0\n", [".", "?", -9]),
+    ],
+)
+def test_codes_for_missing_values(tmp_path, text, codes):
+    assert_clean(read(tmp_path / "rows.csv", text, missing="drop", missing_values=codes))
+    with pytest.raises(RunError, match=r"line 5.*a value is missing"):
+        read(tmp_path / "rows.csv", missing_values=codes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "code"), [("f4", -99.99), ("f2", -9.9), ("i2", -99), ("u1", 255)]
+)
+def test_a_code_matches_in_the_dtype_of_its_array(tmp_path, dtype, code):
+    np.save(tmp_path / "x.npy", np.array([1, code, 0], dtype))
+    spec = {"missing": "drop", "missing_values": [code, -1, 1e30]}
+    assert read(tmp_path / "x.npy", None, lambda x: None, **spec).arguments["x"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "noted"),
+    [("V1 V10 V2", True), ("10mg 5mg none", True), ("1 2 10", False), ("V01 V10 W2", False)],
+)
+def test_numbered_categories_keep_their_codes_with_a_note(tmp_path, capsys, labels, noted):
+    data = read(tmp_path / "rows.csv", "\n".join(["city", *labels.split()]), lambda city: None)
+    assert data.arguments["city"].tolist() == [0, 1, 2]
+    assert ("data.columns.city.levels" in capsys.readouterr().err) == noted
+
+
+@pytest.mark.parametrize(
+    ("values", "noted"),
+    [
+        (1.7e9 + np.arange(40) / 2, True),
+        (np.append(1.7e9 + 1e5 * np.arange(20_000), 1.7e9 + 0.5), True),
+        (2000 + np.arange(20_000) / 8760, True),
+        (np.random.default_rng(0).normal(100, 15, 100_000), False),
+        (np.array([0.3, 0.1 + 0.2, np.nan]), False),
+    ],
+)
+def test_values_that_float32_would_merge_get_a_note(tmp_path, capsys, values, noted):
+    np.save(tmp_path / "x.npy", values)
+    read(tmp_path / "x.npy", None, lambda x: None, torch.float32, missing="keep")
+    assert ("dtype: float64" in capsys.readouterr().err) == noted
+    read(tmp_path / "x.npy", None, lambda x: None, torch.float64, missing="keep")
+    assert not capsys.readouterr().err
 
 
 def test_columns_are_renamed_gathered_and_coded(tmp_path):
@@ -307,6 +384,26 @@ def test_a_workbook_is_searched_for_its_sheet_and_faults_name_its_row(tmp_path):
     assert_clean(read(path, sheet=2024))
     with pytest.raises(RunError, match="row 6, column 'x': 'oops'"):
         read(path, sheet="2024 Copy")
+
+
+@pytest.mark.parametrize("row", [["=1+1", 2], ["=1+1", "=2+2"]])
+def test_a_formula_with_no_stored_value_is_named(tmp_path, row):
+    book, path = openpyxl.Workbook(), tmp_path / "rows.xlsx"
+    for cells in [["x", "y", "z"], [1, 2, 3], row]:
+        book.active.append(cells)
+    book.active["C3"].number_format = "0.00"
+    book.save(path)
+    with pytest.raises(RunError, match="row 3, column 'x': a formula with no stored value"):
+        read(path, None, lambda x: None, missing="drop")
+    assert read(path, None, lambda z: None, missing="drop").arguments["z"].tolist() == [3]
+
+
+@pytest.mark.parametrize("form", [[1, 2], "wide", "csr"])
+def test_ordinary_arrays_are_not_taken_for_a_sparse_matrix(tmp_path, form):
+    extra = {} if form == "csr" else {"row": [0, 1], "col": [0, 1]}
+    np.savez(tmp_path / "rows.npz", format=form, shape=[2, 2], data=[0.5, 1.5], **extra)
+    arguments = read(tmp_path / "rows.npz", None, lambda shape, data: None).arguments
+    assert (arguments["shape"].tolist(), arguments["data"].tolist()) == ([2, 2], [0.5, 1.5])
 
 
 def test_pickled_arrays_are_not_loaded(tmp_path):

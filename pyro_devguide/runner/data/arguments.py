@@ -1,7 +1,7 @@
 """Binding columns to the arguments of a model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +12,7 @@ from pyro_devguide.runner import usercode
 from pyro_devguide.runner.data import cells
 from pyro_devguide.runner.data.columns import Column, Request, find, fold
 from pyro_devguide.runner.data.files import read_file
-from pyro_devguide.runner.data.tensors import Argument, complete_rows
+from pyro_devguide.runner.data.tensors import Argument, complete_rows, earliest_date
 from pyro_devguide.runner.data.values import from_frame, from_values
 from pyro_devguide.runner.messages import RunError, quoted, suggestion
 from pyro_devguide.runner.parameters import Parameters
@@ -30,6 +30,8 @@ class Data:
     exact: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)
     # For each argument that has them, its categories or the names of its columns.
     labels: dict[str, list[str]] = field(default_factory=dict)
+    # For each argument of categories or dates, the keys that read another table the same way.
+    codings: dict[str, dict[str, Any]] = field(default_factory=dict)
     row_labels: list[str] | None = None
     dropped_rows: int = 0
 
@@ -41,7 +43,7 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
     for name in [*spec.columns, *counts]:
         parameters.require(name, "data.columns")
     wanted = {name: ColumnSpec() for name in parameters.named if name not in counts} | spec.columns
-    columns = _read_sources(spec, _request(spec, wanted))
+    columns = _read_sources(spec, _request(spec, wanted, parameters.takes_any))
 
     sources = {source for name in wanted for source in _sources(name, wanted[name])}
     used = {fold(source) for source in (*sources, spec.row_labels or "")}
@@ -52,6 +54,7 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
             wanted[column.name] = ColumnSpec()
 
     arrays: list[Argument] = []
+    lone_dates: list[str] = []
     for name, column_spec in wanted.items():
         own = _sources(name, column_spec)
         # The column x cannot stand in for X as well, where the model asks for both.
@@ -62,16 +65,23 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
         if optional and name not in spec.columns and find(free, name) is None:
             continue
         found = [find(free, source) or _absent(columns, source, name) for source in own]
-        if found[0].cells.ndim == 0 and not isinstance(column_spec.source, list):
-            data.arguments[name] = _single(found[0], name, parameters)
-        else:
+        if found[0].cells.ndim or isinstance(column_spec.source, list):
             arrays.append(Argument(name, column_spec, found, spec))
+        elif column_spec.type == "date":
+            one_row = replace(found[0], cells=found[0].cells.reshape(1))
+            arrays.append(Argument(name, column_spec, [one_row], spec))
+            lone_dates.append(name)
+        else:
+            data.arguments[name] = _single(found[0], name, parameters)
 
     kept = _fill(data, arrays, spec.missing, dtype)
+    for name in lone_dates:
+        data.arguments[name] = data.arguments[name].item()
+        data.exact.pop(name, None)
     if spec.row_labels:
         labels = (find(columns, spec.row_labels) or _absent(columns, spec.row_labels, None)).cells
         labels = labels[kept] if kept is not None and len(labels) == len(kept) else labels
-        data.row_labels = [cells.label(label) for label in np.ravel(labels)]
+        data.row_labels = [cells.label(label) for label in np.ravel(cells.dates_as_text(labels))]
     return data
 
 
@@ -79,14 +89,14 @@ def _sources(name: str, spec: ColumnSpec) -> list[str]:
     return spec.source if isinstance(spec.source, list) else [spec.source or name]
 
 
-def _request(spec: DataSpec, wanted: Mapping[str, ColumnSpec]) -> Request:
+def _request(spec: DataSpec, wanted: Mapping[str, ColumnSpec], takes_any: bool) -> Request:
     labels = {fold(spec.row_labels)} if spec.row_labels else set()
     names = set(labels)
     for name, column in wanted.items():
         sources = {fold(source) for source in _sources(name, column)}
         names |= sources
-        labels |= sources if column.type == "category" else set()
-    return Request(spec, frozenset(names), frozenset(labels))
+        labels |= sources if column.type in ("category", "date") else set()
+    return Request(spec, frozenset(names), frozenset(labels), takes_any)
 
 
 def _read_sources(spec: DataSpec, request: Request) -> list[Column]:
@@ -134,12 +144,18 @@ def _fill(
 ) -> np.ndarray | None:
     """Add the arguments that are tensors. Returns which rows were kept, if any were dropped."""
     kept = complete_rows(arguments, missing)
+    earliest = earliest_date(arguments, kept)
     for argument in arguments:
+        if argument.how.type == "date":
+            argument.count_from(earliest)
         argument.check(dtype, missing)
         if kept is not None:
             argument.keep_rows(kept)
             data.dropped_rows = int((~kept).sum())
         data.arguments[argument.name] = argument.tensor(dtype)
+        argument.note_losses(dtype)
+        if coding := argument.coding():
+            data.codings[argument.name] = coding
         if (exact := argument.exact(dtype)) is not None:
             data.exact[argument.name] = exact
         if argument.labels is not None:

@@ -21,12 +21,18 @@ class Column:
 
     name: str
     # A NumPy or pandas array of any rank and dtype, or a tensor, which is taken as it is.
+    # None if the model has no use for the column, and it was not read.
     cells: Any
     source: str
     # Where a row is in its source, as in "line 12". Only messages call it, so it may be slow.
     place: Callable[[int], str]
     # The decimal mark that the rest of the file uses, for cells that could be read both ways.
     decimal: str | None = None
+
+    @classmethod
+    def unread(cls, name: str, source: str) -> "Column":
+        """A column of which only the name is needed, for messages."""
+        return cls(name, None, source, row_name)
 
     def fault(self, row: int, problem: str) -> RunError:
         """An error that points at one cell."""
@@ -41,10 +47,21 @@ class Request:
     names: frozenset[str]
     # Columns to keep as text, so that the label 007 does not become the number 7.
     labels: frozenset[str]
+    # Whether the model takes ``**kwargs``, and so every column.
+    takes_any: bool
+
+    def wants(self, name: str) -> bool:
+        """Whether a column has to be read."""
+        return self.takes_any or fold(name) in self.names
 
     def matches(self, row: Iterable[object]) -> int:
         """How many of the wanted names a row holds."""
         return len(self.names & {fold(str(cell)) for cell in row if not is_blank(cell)})
+
+
+def row_name(index: int) -> str:
+    """The place of a row in a source that has no lines."""
+    return f"row {index + 1}"
 
 
 def fold(name: str) -> str:
@@ -71,10 +88,17 @@ def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def is_total(cell: object) -> bool:
+    """Whether a cell says Total, Mean or the like."""
+    return isinstance(cell, str) and bool(_TOTAL.fullmatch(cell))
+
+
 def refuse_totals(columns: Iterable[Column]) -> None:
     """Stop at a spreadsheet's closing row of totals, which would pass for an observation."""
-    for column in columns:
-        last = column.cells[-1]
-        if isinstance(last, str) and _TOTAL.fullmatch(last) and last not in column.cells[:-1]:
-            problem = f"{quoted(last)} looks like a row of totals. Delete the row, or rename it."
-            raise column.fault(len(column.cells) - 1, problem)
+    for column in (column for column in columns if column.cells is not None):
+        if is_total(last := column.cells[-1]) and last not in column.cells[:-1]:
+            raise column.fault(
+                len(column.cells) - 1,
+                f"{quoted(last)} looks like a row of totals. List it under data.skip_lines, or "
+                "rename it.",
+            )

@@ -7,147 +7,109 @@ header, and goes through the rest only when a row looks wrong, because it knows 
 import csv
 import io
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import dropwhile, islice
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyro_devguide.runner.data.cells import MISSING, decimal_mark
-from pyro_devguide.runner.data.columns import (
-    HEADER_ROWS,
-    Column,
-    Request,
-    fold,
-    is_blank,
-    refuse_totals,
-)
+from pyro_devguide.runner.data.columns import Column, Request, fold, is_total, refuse_totals
+from pyro_devguide.runner.data.header import NO_HEADER, Table, find_table
+from pyro_devguide.runner.data.limits import VALUE_BYTES, Limits
 from pyro_devguide.runner.messages import RunError, note
 
-_SEPARATORS = ",;\t| "
 _SAMPLE_BYTES = 1 << 16
 # Earlier versions silently cut a row that is too wide, if it is the first of a chunk.
 _CHUNKS_ARE_SAFE = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 
 
-class _Row(NamedTuple):
-    first_line: int
-    last_line: int
-    fields: list[str]
-
-
-class _Body(NamedTuple):
-    """What lies below the header."""
-
-    # UTF-8 text, in memory or on disk.
-    content: bytes | Path
-    source: str
-    separator: str
-    header: _Row
-
-    def rows(self) -> Iterator[_Row]:
-        rows = _rows(self.content, self.separator)
-        return dropwhile(lambda row: row.first_line <= self.header.last_line, rows)
-
-    def for_pandas(self) -> dict[str, Any]:
-        """The body as arguments of ``read_csv``, which can use several cores only on a path."""
-        lines = self.header.last_line
-        above = islice(_rows(self.content, self.separator), lines)
-        if isinstance(self.content, Path) and all(row.first_line == row.last_line for row in above):
-            return {"filepath_or_buffer": self.content, "skiprows": lines, "compression": None}
-        file = io.BytesIO(self.read())
-        for _ in range(lines):
-            file.readline()
-        return {"filepath_or_buffer": file}
-
-    def read(self, limit: int = -1) -> bytes:
-        with _open(self.content) as file:
-            return file.read(limit)
-
-    def line(self, row: int) -> str:
-        found = next(islice(self.rows(), row, None), None)
-        return f"line {found.first_line}" if found else f"row {row + 1}"
-
-
-def read_delimited(content: bytes | Path, source: str, request: Request) -> list[Column]:
-    """The named columns of a table in UTF-8."""
-    body = _find_body(content, source, request)
-    sample = list(islice(body.rows(), HEADER_ROWS))
-    decimal = request.spec.decimal or decimal_mark(cell for row in sample for cell in row.fields)
-    names = [name.strip() for name in body.header.fields]
-    labels = [index for index, name in enumerate(names) if fold(name) in request.labels]
-    frame = _parse(body, decimal or ".", labels, as_text=[])
+def read_delimited(
+    content: bytes, path: Path | None, request: Request, limits: Limits
+) -> list[Column]:
+    """The named columns of a table in UTF-8. ``path`` is a file of these very bytes, if any."""
+    source, table = str(limits.path), find_table(content, request, limits)
+    names, header = table.names, table.header
+    _check_size(table)
+    sample = (cell for row in table.sample() for cell in row.fields)
+    decimal = request.spec.decimal or decimal_mark(sample, request.spec.missing_values)
+    labels = {index for index, name in enumerate(names) if fold(name) in request.labels}
+    last = header.width - 1 + table.has_row_names
+    # Two more columns tell of faults in those that are used: the last, and one that says Total.
+    parsed = {index for index, name in enumerate(names) if request.wants(name)}
+    parsed |= {last, *_closing_totals(table)}
+    # Of the others, one byte shows whether a cell is empty. `usecols` would let wide rows pass.
+    dtypes: dict[int, Any] = {index: "S1" for index in range(len(names)) if index not in parsed}
+    frame = _parse(table, path, decimal or ".", labels, dtypes)
     # Two things need a second, slower reading as text: the label 007, which pandas makes 7, and
     # 1.234 where commas may be the decimal mark, which makes it a whole number.
     as_text = [index for index in labels if pd.api.types.infer_dtype(frame[index]) != "string"]
-    if (body.separator, decimal) in ((";", None), (",", ",")):
-        as_text += [index for index in frame.columns if frame[index].dtype.kind == "f"]
+    if (table.separator, decimal) in ((";", None), (",", ",")):
+        as_text += [index for index in parsed if frame[index].dtype.kind == "f"]
     if as_text:
-        frame = _parse(body, decimal or ".", labels, as_text)
-    kept = _filled_rows(body, frame)
+        frame = _parse(table, path, decimal or ".", labels, dtypes | dict.fromkeys(as_text, str))
+    kept = _filled_rows(table, frame, parsed)
     if not len(kept):
-        raise RunError(f"{source} has no rows below its header on line {body.header.first_line}.")
+        raise RunError(f"{source} has no rows below its header on line {header.first_line}.")
+    frame = frame[sorted(parsed)]
     frame = frame if len(kept) == len(frame) else frame.iloc[kept]
-    _note_short_rows(body, frame)
+    _note_short_rows(table, frame[last], last + 1)
+    if table.has_row_names:
+        note(
+            f"{source}: the header on line {header.first_line} is one field short, so the first "
+            "field of each row is taken for its name, as R writes it."
+        )
+
+    def place(row: int) -> str:
+        found = next(islice(table.rows(), kept[row], None), None)
+        return f"line {found.first_line}" if found else f"row {row + 1}"
+
     # Text stays in pandas's compact arrays, rather than become a Python object for each cell.
-    arrays = [s.values for _, s in frame.items()]
     columns = [
-        Column(name, array, source, lambda row: body.line(kept[row]), decimal)
-        for name, array in zip(names, arrays, strict=True)
+        Column(name, frame[index].values if index in parsed else None, source, place, decimal)
+        for index, name in enumerate(names)
     ]
     refuse_totals(columns)
     return [column for column in columns if column.name]
 
 
-def _open(content: bytes | Path) -> BinaryIO:
-    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+def _count(content: bytes, character: str) -> int:
+    """Several times as fast as ``bytes.count``."""
+    blocks = np.array_split(np.frombuffer(content, np.uint8), len(content) // 2**20 + 1)
+    return sum(int(np.count_nonzero(block == ord(character))) for block in blocks)
 
 
-def _rows(content: bytes | Path, separator: str) -> Iterator[_Row]:
-    """Rows until the end, or until one that the ``csv`` module cannot split."""
-    with io.TextIOWrapper(_open(content), encoding="utf-8-sig") as lines, suppress(csv.Error):
-        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
-        for fields in reader:
-            yield _Row(line + 1, line := reader.line_num, fields)
+def _check_size(table: Table) -> None:
+    """pandas fills up short rows, and splits a row of any width before it objects."""
+    content, limits = table.content, table.limits
+    rows = _count(content, "\n") - content.endswith(b"\n") + 1 - table.header.last_line
+    limits.check(rows=rows, size=rows * len(table.names) * VALUE_BYTES)
+    if len(content) * VALUE_BYTES > limits.size:
+        limits.check(size=_count(content, table.separator) * VALUE_BYTES)
 
 
-def _find_body(content: bytes | Path, source: str, request: Request) -> _Body:
-    """Take as header the row, under any separator, that best fits the names and the next rows."""
-    line = request.spec.header_line
-    best, best_score = None, (-1, 0, 0)
-    for separator in request.spec.separator or _SEPARATORS:
-        rows = islice(_rows(content, separator), (line or 0) + HEADER_ROWS)
-        filled = [row for row in rows if not all(map(is_blank, row.fields))]
-        widths = [_width(row.fields) for row in filled]
-        for index, row in enumerate(filled):
-            if line not in (None, row.first_line) or row.fields[0].startswith("sep="):
-                continue
-            # Spaces split a title or a long name too, so they count only if the rows agree.
-            following = widths[index + 1 : index + 6]
-            doubtful = separator == " " != request.spec.separator
-            if doubtful and set(following) != {widths[index]}:
-                continue
-            fits = all(width <= len(row.fields) for width in following)
-            score = request.matches(row.fields), widths[index] > 1 or fits, widths[index]
-            if score > best_score:
-                best, best_score = _Body(content, source, separator, row), score
-    if best is None:
-        raise RunError(f"{source} has nothing on line {line}." if line else f"{source} is empty.")
-    return best
+def _closing_totals(table: Table) -> list[int]:
+    """The columns in which the last row says that it holds totals."""
+    content = table.body() if table.skipped else table.content
+    end = content[-4 * _SAMPLE_BYTES :].decode(errors="ignore")
+    line = end.rstrip(f'\r\n\t "{table.separator}').rpartition("\n")[2]
+    if "\r" in line or len(line) > csv.field_size_limit():
+        return []
+    fields = next(csv.reader([line], delimiter=table.separator, skipinitialspace=True))
+    return [index for index, cell in enumerate(fields[: len(table.names)]) if is_total(cell)]
 
 
-def _width(fields: list[str]) -> int:
-    """The number of fields up to the last that holds something."""
-    return next((len(fields) - i for i, cell in enumerate(reversed(fields)) if cell.strip()), 0)
-
-
-def _parse(body: _Body, decimal: str, labels: list[int], as_text: list[int]) -> pd.DataFrame:
-    indices = range(len(body.header.fields))
+def _parse(
+    table: Table, path: Path | None, decimal: str, labels: set[int], dtypes: dict[int, Any]
+) -> pd.DataFrame:
+    indices, above, separator = range(len(table.names)), table.header.last_line, table.separator
     # Skipping spaces is slower, and matters only before a quotation mark or as the separator.
-    spaced = body.separator == " " or f"{body.separator} ".encode() in body.read(_SAMPLE_BYTES)
+    spaced = separator == " " or f"{separator} ".encode() in table.content[:_SAMPLE_BYTES]
+    # pandas uses several cores only on a path, and counts a quoted line break as no new line.
+    head = islice(replace(table, header=NO_HEADER).rows(), above)
+    in_place = path and not table.skipped and all(row.first_line == row.last_line for row in head)
 
     def read(**options: object) -> pd.DataFrame:
         with warnings.catch_warnings():
@@ -156,12 +118,14 @@ def _parse(body: _Body, decimal: str, labels: list[int], as_text: list[int]) -> 
             # A column may come back as numbers and text mixed, which is how cells are read anyway.
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
             return pd.read_csv(
-                **body.for_pandas(),
-                sep=body.separator,
-                decimal=decimal if decimal != body.separator else ".",
+                path if in_place else io.BytesIO(table.body()),
+                skiprows=above if in_place else None,
+                compression=None,
+                sep=separator,
+                decimal=decimal if decimal != separator else ".",
                 names=indices,
                 index_col=False,
-                dtype=dict.fromkeys(as_text, str),
+                dtype=dtypes,
                 na_values={index: [""] if index in labels else MISSING for index in indices},
                 keep_default_na=False,
                 skipinitialspace=spaced,
@@ -173,56 +137,55 @@ def _parse(body: _Body, decimal: str, labels: list[int], as_text: list[int]) -> 
     try:
         return read()
     except (pd.errors.ParserError, pd.errors.ParserWarning):
-        last = _check_widths(body)
+        last = _check_widths(table)
     try:
         return read(usecols=indices)  # Whatever lies beyond the header is blank.
     except ValueError as error:
-        raise RunError(f"{body.source}, line {last}: a quotation mark is never closed.") from error
+        place = f"{table.limits.path}, line {last}"
+        raise RunError(f"{place}: a quotation mark is never closed.") from error
 
 
-def _check_widths(body: _Body) -> int:
+def _check_widths(table: Table) -> int:
     """Refuse a row that is wider than the header. Returns the line of the last row read."""
-    row = body.header
-    for row in body.rows():
-        if _width(row.fields) > len(body.header.fields):
+    row, width = table.header, len(table.names)
+    for row in table.rows():
+        if row.width > width:
             raise RunError(
-                f"{body.source}, line {row.first_line}: {_width(row.fields)} fields, but the "
-                f"header on line {body.header.first_line} has {len(body.header.fields)}. "
-                f"A value that contains {body.separator!r} needs quotation marks."
+                f"{table.limits.path}, line {row.first_line}: {row.width} fields, but the header "
+                f"on line {table.header.first_line} has {len(table.header.fields)}. Name every "
+                f"column, and put a value that contains {table.separator!r} in quotation marks."
             )
     return row.first_line
 
 
-def _note_short_rows(body: _Body, frame: pd.DataFrame) -> None:
+def _note_short_rows(table: Table, last: pd.Series, width: int) -> None:
     """A row that lacks a field may lack one in the middle, which shifts the numbers after it."""
-    width = _width(body.header.fields)
-    if frame[width - 1].dtype.kind != "f" or not frame[width - 1].hasnans:
+    if last.dtype.kind != "f" or not last.hasnans:
         return
-    separators = np.count_nonzero(np.frombuffer(body.read(), np.uint8) == ord(body.separator))
-    if separators == (len(frame) + 1) * (len(body.header.fields) - 1):
+    if _count(table.content, table.separator) == (len(last) + 1) * (len(table.names) - 1):
         return
-    short = (row for row in body.rows() if _width(row.fields) and len(row.fields) < width)
-    if row := next(short, None):
+    if row := next((row for row in table.rows() if len(row.fields) < width and row.width), None):
         note(
-            f"{body.source}, line {row.first_line}: {len(row.fields)} fields, but the header has "
-            f"{width}. Such rows are read as lacking their last columns."
+            f"{table.limits.path}, line {row.first_line}: {len(row.fields)} fields, but the header "
+            f"has {width}. Such rows are read as lacking their last columns."
         )
 
 
-def _filled_rows(body: _Body, frame: pd.DataFrame) -> range | np.ndarray:
+def _filled_rows(table: Table, frame: pd.DataFrame, parsed: set[int]) -> range | np.ndarray:
     """The rows that are not empty. One that says NA throughout is not empty."""
     suspect = np.ones(len(frame), dtype=bool)
     for index in frame.columns[1:] if frame.shape[1] > 1 else frame.columns:
         if suspect.any():
-            suspect &= frame[index].isna().to_numpy()
+            cells = frame[index]
+            suspect &= cells.isna().to_numpy() if index in parsed else cells.to_numpy() == b""
     if not suspect.any():
         return range(len(frame))
     filled = np.ones(len(frame), dtype=bool)
-    for index, row in enumerate(islice(body.rows(), len(frame))):
+    for index, row in enumerate(islice(table.rows(), np.flatnonzero(suspect)[-1] + 1)):
         if suspect[index]:
-            filled[index] = not all(map(is_blank, row.fields))
+            filled[index] = bool(row.fields) and row.width > 0
     if frame.shape[1] == 1 and filled.any():
         # With a single column, a missing value looks like an empty line, or like "".
-        closes_with_gap = body.read().rstrip().endswith(b'\n""')
+        closes_with_gap = (b"\n" + table.body()).rstrip().endswith(b'\n""')
         filled[: np.flatnonzero(filled)[-1] + 1 + closes_with_gap] = True
     return np.flatnonzero(filled)

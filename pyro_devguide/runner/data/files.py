@@ -6,54 +6,76 @@ import io
 import json
 from collections import Counter
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import numpy as np
 import pandas as pd
 
 from pyro_devguide.errors import first_line
-from pyro_devguide.runner.data.columns import (
-    Column,
-    Request,
-)
+from pyro_devguide.runner.data.arrays import read_arrays
+from pyro_devguide.runner.data.columns import Column, Request
 from pyro_devguide.runner.data.delimited import read_delimited
-from pyro_devguide.runner.data.sparse import SPARSE_KEYS, sparse_tensor
-from pyro_devguide.runner.data.values import from_frame, from_values, row_name
+from pyro_devguide.runner.data.limits import VALUE_BYTES, Limits
+from pyro_devguide.runner.data.values import from_frame, from_values
 from pyro_devguide.runner.data.workbook import read_workbook
 from pyro_devguide.runner.messages import RunError, quoted
-from pyro_devguide.runner.text import read_bytes, to_utf8
+from pyro_devguide.runner.text import to_utf8
 
 _NOT_READ = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".pt", ".zip", ".h5", ".feather")
+_CHUNK_BYTES = 1 << 20
 
 
 def read_file(path: Path, request: Request) -> list[Column]:
     """The columns in a file. Its extension tells the format."""
-    source, kind, encoding = str(path), path.suffix.lower(), request.spec.encoding
+    inner = path.with_suffix("") if path.suffix.lower() == ".gz" else path
+    source, kind = str(path), inner.suffix.lower()
     try:
-        if not (content := read_bytes(path)):
-            raise RunError(f"{source} is empty.")
-        if kind == ".gz":
-            content, path = gzip.decompress(content), path.with_suffix("")
-            kind = path.suffix.lower()
-        if kind in _NOT_READ:
-            raise RunError(f"{source}: save it as CSV, xlsx, Parquet, JSON or .npz instead.")
-        if kind in (".npz", ".npy"):
-            return _read_numpy(content, source, path.stem)
+        limits, stored = Limits(path, request.spec.limits), path.open("rb")
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}.") from error
+    try:
+        with stored:
+            if not stored.peek(1):
+                raise RunError(f"{source} is empty.")
+            if kind in _NOT_READ:
+                raise RunError(f"{source}: save it as CSV, xlsx, Parquet, JSON or .npz instead.")
+            in_place = inner == path and path.is_file()
+            file = stored if in_place else _in_memory(stored, inner != path, limits)
+            if kind in (".npz", ".npy"):
+                return read_arrays(file, inner.stem, request, limits)
+            if kind in (".xlsx", ".xlsm"):
+                _require("openpyxl", "xlsx", source)
+                return read_workbook(file, request, limits)
+            if kind in (".parquet", ".pq"):
+                _require("pyarrow", "parquet", source)
+                return _read_parquet(file, request, limits)
+            limits.check(size=(size := file.seek(0, io.SEEK_END)))
+            file.seek(0)
+            content = file.read(size)
+        text = to_utf8(content, source, request.spec.encoding)
         if kind in (".json", ".jsonl"):
-            return _read_json(content, source, request, lines=kind == ".jsonl")
-        if kind in (".xlsx", ".xlsm"):
-            _require("openpyxl", "xlsx", source)
-            return read_workbook(content, source, request)
-        if kind in (".parquet", ".pq"):
-            _require("pyarrow", "parquet", source)
-            return from_frame(pd.read_parquet(io.BytesIO(content)), source)
-        return read_delimited(to_utf8(content, source, encoding), source, request)
+            return _read_json(text, request, limits, lines=kind == ".jsonl")
+        return read_delimited(text, path if in_place and text is content else None, request, limits)
     except (RunError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
         reason = first_line(error)
-        raise RunError(f"{source} cannot be read as a {kind} file: {reason}") from error
+        raise RunError(f"{source} cannot be read as a {kind or 'text'} file: {reason}") from error
+
+
+def _in_memory(stored: IO[bytes], gzipped: bool, limits: Limits) -> IO[bytes]:
+    """What a pipe or a gzipped file holds. Neither says in advance how much that is."""
+    stream = gzip.GzipFile(fileobj=stored) if gzipped else stored
+    if stored.seekable():  # Measure first, so that a refusal takes no memory.
+        while stream.read(_CHUNK_BYTES):
+            limits.check(size=stream.tell())
+        stream.seek(0)
+    content = io.BytesIO()
+    while content.write(stream.read(_CHUNK_BYTES)):
+        limits.check(size=content.tell())
+    content.seek(0)
+    return content
 
 
 def _require(package: str, extra: str, source: str) -> None:
@@ -65,37 +87,38 @@ def _require(package: str, extra: str, source: str) -> None:
         ) from error
 
 
-def _read_numpy(content: bytes, source: str, stem: str) -> list[Column]:
-    """Arrays by name. A lone array or a sparse matrix has none, and takes the file's."""
-    if not content.startswith((b"PK", b"\x93NUMPY")):
-        raise RunError(f"{source} is not a NumPy file. Write it with numpy.save or numpy.savez.")
-    try:
-        loaded = np.load(io.BytesIO(content), allow_pickle=False)
-        arrays = {stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except ValueError as error:
-        if "pickle" not in str(error):
-            raise
-        raise RunError(
-            f"{source} holds pickled Python objects, which could run code and are not loaded. "
-            "Save arrays of numbers or of text (dtype=str), and sparse matrices with save_npz."
-        ) from error
-    columns = []
-    if {"format", "shape", "data"} <= arrays.keys():
-        columns.append(Column(stem, sparse_tensor(arrays, source), source, row_name))
-        arrays = {name: array for name, array in arrays.items() if name not in SPARSE_KEYS}
-    return columns + [from_values(name, array, source) for name, array in arrays.items()]
+def _read_parquet(file: IO[bytes], request: Request, limits: Limits) -> list[Column]:
+    from pyarrow import parquet
+
+    source, about = str(limits.path), parquet.read_metadata(file)
+    limits.check(rows=about.num_rows, columns=about.num_columns)
+    schema = about.schema.to_arrow_schema()
+    used = dict.fromkeys(filter(request.wants, schema.names))
+    # A nested column is stored in parts, such as name.list.element.
+    paths = dict(enumerate(about.schema.column(i).path for i in range(about.num_columns)))
+    parts = [
+        i for i, path in paths.items() if used.keys() & accumulate(path.split("."), "{}.{}".format)
+    ]
+    chunks = [about.row_group(g).column(i) for g in range(about.num_row_groups) for i in parts]
+    sizes = (max(c.total_uncompressed_size, c.num_values * VALUE_BYTES) for c in chunks)
+    limits.check(size=sum(sizes))
+    # As a dictionary, a long text that many rows repeat is held once.
+    reader = parquet.ParquetFile(file, read_dictionary=used.keys() & paths.values())
+    unread = [Column.unread(name, source) for name in schema.names if name not in used]
+    return from_frame(reader.read(list(used)).to_pandas(), source) + unread
 
 
-def _read_json(content: bytes, source: str, request: Request, lines: bool) -> list[Column]:
+def _read_json(text: bytes, request: Request, limits: Limits, lines: bool) -> list[Column]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
             repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
             raise RunError(f"{source}: duplicate key {quoted(repeated)}.")
         return mapping
 
-    text = to_utf8(content, source, request.spec.encoding).decode()
-    documents = []
-    for offset, piece in enumerate(text.split("\n") if lines else [text]):
+    source, documents = str(limits.path), []
+    # Every value becomes a Python object, whether or not the model uses it.
+    limits.check(size=4 * VALUE_BYTES * sum(map(text.count, b",[{" + b"\n" * lines)))
+    for offset, piece in enumerate(text.decode().split("\n") if lines else [text.decode()]):
         try:
             if piece.strip() or not lines:
                 documents.append(json.loads(piece, object_pairs_hook=unique))
@@ -103,21 +126,30 @@ def _read_json(content: bytes, source: str, request: Request, lines: bool) -> li
             place = f"{source}, line {offset + error.lineno}"
             near = quoted(piece[max(0, error.pos - 10) : error.pos + 10])
             raise RunError(f"{place}: not valid JSON near {near}: {error.msg}.") from error
-    document = documents if lines else documents[0]
+    document: Any = documents if lines else documents[0]
 
-    if isinstance(document, list) and all(isinstance(record, dict) for record in document):
-        names = dict.fromkeys(name for record in document for name in record)
-        document = {name: [record.get(name) for record in document] for name in names}
-    if not isinstance(document, dict):
+    is_records = type(document) is list and all(isinstance(row, dict) for row in document)
+    if not (is_records or isinstance(document, dict)):
         raise RunError(f"{source} must hold an object of columns or a list of records.")
-    if all(isinstance(values, Mapping) for values in document.values()):
-        return from_frame(pd.DataFrame(document), source)  # As DataFrame.to_json writes it.
-    # Something nested that the model does not ask for, such as metadata, is no fault.
-    columns = []
-    for name, values in document.items():
+    names = dict.fromkeys(name for row in document for name in row) if is_records else document
+    used = [name for name in names if request.wants(name)]
+    columns = [Column.unread(name, source) for name in names if not request.wants(name)]
+    if is_records:
+        rows = len(document)
+        limits.check(rows=rows, columns=len(names), size=rows * len(used) * VALUE_BYTES)
+        document = {name: [record.get(name) for record in document] for name in used}
+    elif all(isinstance(values, Mapping) for values in document.values()):
+        # As DataFrame.to_json writes it. A row counts even if only unused columns have it.
+        index = list(dict.fromkeys(row for values in document.values() for row in values))
+        limits.check(rows=len(index), columns=len(names), size=len(index) * len(used) * VALUE_BYTES)
+        return columns + from_frame(pd.DataFrame({n: document[n] for n in used}, index), source)
+    for name in used:
+        values = document[name]
+        limits.check(rows=len(values) if isinstance(values, list) else 0, columns=len(names))
         try:
             columns.append(from_values(name, values, source))
         except RunError:
+            # Something nested that the model does not name, such as metadata, is no fault.
             if request.matches([name]):
                 raise
     return columns

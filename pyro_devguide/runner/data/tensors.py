@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from pyro_devguide.runner.data import cells
+from pyro_devguide.runner.data import cells, dates
+from pyro_devguide.runner.data.categories import categories, note_order
 from pyro_devguide.runner.data.columns import Column
+from pyro_devguide.runner.data.part import Part, is_sparse
 from pyro_devguide.runner.messages import RunError, listed, note, quoted
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
 
@@ -23,16 +25,26 @@ class Argument:
         self.name, self.how = name, how
         # The categories, or the names of a matrix's columns.
         self.labels: list[str] | None = None
-        self.parts: list[_Part] = []
+        # The moment from which dates are counted.
+        self.origin = how.origin
+        self.zoned = False
+        self.parts: list[Part] = []
         for column in columns:
             values: Any
             if how.type == "category":
-                values, self.labels = cells.categories(column, how.levels)
+                values, self.labels = categories(column, how.levels, spec.missing_values)
+            elif how.type == "date":
+                values, self.zoned = dates.moments(column, how.format, spec.missing_values)
+                if self.origin and self.zoned != bool(self.origin.tzinfo):
+                    raise RunError(
+                        f"{column.source}, column {quoted(column.name)}: give a time zone to both "
+                        f"the dates and their origin, {self.origin.isoformat()}, or to neither."
+                    )
             elif isinstance(column.cells, torch.Tensor):
                 values = column.cells
             else:
-                values = cells.numbers(column, spec.decimal)
-            self.parts.append(_Part(column, values))
+                values = cells.numbers(column, spec.decimal, spec.missing_values)
+            self.parts.append(Part(column, values))
         if isinstance(how.source, list):
             self._check_matrix()
             self.labels = how.source if all(p.values.ndim == 1 for p in self.parts) else None
@@ -40,15 +52,27 @@ class Argument:
     def _check_matrix(self) -> None:
         shapes = [tuple(part.values.shape) for part in self.parts]
         fit = all(len(shape) in (1, 2) and shape[0] == shapes[0][0] for shape in shapes)
-        if not fit or any(_is_sparse(part.values) for part in self.parts):
+        if not fit or any(is_sparse(part.values) for part in self.parts):
             raise RunError(
                 f"data.columns.{self.name}: only dense columns of one length make a matrix, "
                 f"and these have the shapes {', '.join(map(str, shapes))}."
             )
 
+    def count_from(self, earliest: float) -> None:
+        """Turn dates into units since the declared origin, or else since ``earliest``."""
+        self.origin = self.origin or dates.moment_at(earliest, self.zoned)
+        start, unit = dates.microseconds(self.origin), dates.UNITS[self.how.unit or "days"]
+        self.parts = [Part(column, (values - start) / unit) for column, values in self.parts]
+
+    def coding(self) -> dict[str, Any]:
+        """The keys of ``data.columns`` that give another table the same codes or time scale."""
+        if self.origin:
+            return {"origin": self.origin.isoformat(), "unit": self.how.unit or "days"}
+        return {"levels": self.labels} if self.how.type == "category" else {}
+
     def check(self, dtype: torch.dtype, missing: str) -> None:
         """Refuse a value that the tensor could not hold."""
-        kind = self.how.type or "float"
+        kind = self.how.type if self.how.type in _DTYPES else "float"
         tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
         if kind == "int":
             tests["is not a whole number"] = lambda x: abs(x - np.trunc(x)) > 0
@@ -76,7 +100,7 @@ class Argument:
             column, codes = self.parts[0].column, self.parts[0].values.astype(np.int64, copy=False)
             present = np.bincount(codes.ravel(), minlength=len(self.labels)) > 0
             self.labels = [self.labels[code] for code in np.flatnonzero(present)]
-            self.parts = [_Part(column, (present.cumsum() - 1)[codes])]
+            self.parts = [Part(column, (present.cumsum() - 1)[codes])]
 
     def tensor(self, dtype: torch.dtype) -> torch.Tensor:
         """The argument in its declared type, or else in ``dtype``."""
@@ -87,15 +111,30 @@ class Argument:
 
     def exact(self, dtype: torch.dtype) -> Callable[[], torch.Tensor] | None:
         """Makes the argument as integers or booleans, if it has no type and could be either."""
-        if self.how.type or not all(part.is_whole() for part in self.parts):
+        if self.how.type not in (None, "date") or not all(part.is_whole() for part in self.parts):
             return None
-        if max(part.largest() for part in self.parts) > 2 / torch.finfo(dtype).eps:
-            note(
-                f"{quoted(self.name)} holds whole numbers that {dtype} may round. "
-                "Set `dtype: float64`, or give it `type: int` in data.columns."
-            )
-        flags = all(cells.holds_flags(part.column) for part in self.parts)
+        flags = not self.how.type and all(cells.holds_flags(part.column) for part in self.parts)
         return partial(self._as, torch.bool if flags else torch.int64)
+
+    def note_losses(self, dtype: torch.dtype) -> None:
+        """Say so if the tensor loses the order of categories, or the differences between values."""
+        if self.how.type == "category" and self.how.levels is None:
+            note_order(self.name, self.labels or [])
+        for part in self.parts if self.how.type not in _DTYPES else ():
+            if (
+                not self.how.type
+                and part.is_whole()
+                and part.largest() > 2 / torch.finfo(dtype).eps
+            ):
+                return note(
+                    f"{quoted(self.name)} holds whole numbers that {dtype} may round. "
+                    "Set `dtype: float64`, or give it `type: int` in data.columns."
+                )
+            if pair := part.merged(dtype):
+                return note(
+                    f"{quoted(self.name)} holds values that {dtype} cannot tell apart, such as "
+                    f"{pair[0]} and {pair[1]}. Set `dtype: float64`, or subtract a constant."
+                )
 
     def _as(self, dtype: torch.dtype) -> torch.Tensor:
         parts = [part.values for part in self.parts]
@@ -133,46 +172,9 @@ def complete_rows(arguments: Sequence[Argument], missing: str) -> np.ndarray | N
     return kept
 
 
-def _is_sparse(values: Any) -> bool:
-    return isinstance(values, torch.Tensor) and values.layout != torch.strided
-
-
-class _Part(NamedTuple):
-    """A column, and its numbers as an array or a tensor."""
-
-    column: Column
-    values: Any
-
-    def entries(self) -> np.ndarray:
-        """The numbers that are stored, which for a sparse tensor is not all of them."""
-        values = self.values
-        values = values.to_sparse_coo().coalesce().values() if _is_sparse(values) else values
-        return values.double().numpy() if isinstance(values, torch.Tensor) else values
-
-    def rows_where(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Which rows hold an entry that passes an elementwise test."""
-        flags: Any = test(self.entries())
-        flags = flags.any(axis=tuple(range(1, flags.ndim))) if flags.ndim > 1 else flags
-        if not _is_sparse(self.values):
-            return flags
-        rows = self.values.to_sparse_coo().coalesce().indices()[0].numpy()
-        return np.bincount(rows[flags], minlength=len(self.values)) > 0
-
-    def largest(self) -> float:
-        """The largest magnitude, NaN aside."""
-        ends = (end.reduce(self.entries(), axis=None, initial=0) for end in (np.fmin, np.fmax))
-        return max(abs(float(end)) for end in ends)
-
-    def is_whole(self) -> bool:
-        """Whether it holds only whole numbers. A tensor does not count: its dtype was chosen."""
-        if isinstance(self.values, torch.Tensor):
-            return False
-        # The first rows usually settle it.
-        stages = (self.values[:100], self.values) if self.values.dtype.kind == "f" else ()
-        return all(np.array_equal(values, np.trunc(values)) for values in stages)
-
-    def take(self, kept: np.ndarray) -> "_Part":
-        if not _is_sparse(self.values):
-            return _Part(self.column, self.values[kept])
-        rows = torch.from_numpy(np.flatnonzero(kept))
-        return _Part(self.column, self.values.to_sparse_coo().index_select(0, rows).coalesce())
+def earliest_date(arguments: Sequence[Argument], kept: np.ndarray | None) -> float:
+    """The first moment in the rows that are fitted. Columns share it, so that they compare."""
+    parts = [part for each in arguments if each.how.type == "date" for part in each.parts]
+    fitted = [v[kept] if kept is not None and len(v) == len(kept) else v for _, v in parts]
+    first = min((np.fmin.reduce(v, axis=None, initial=np.inf) for v in fitted), default=np.inf)
+    return float(first) if np.isfinite(first) else 0.0

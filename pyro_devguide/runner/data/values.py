@@ -6,9 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pyro_devguide.runner.data.columns import (
-    Column,
-)
+from pyro_devguide.runner.data.columns import Column, row_name
 from pyro_devguide.runner.messages import RunError, quoted
 
 
@@ -36,10 +34,4 @@ def from_values(name: str, values: Any, source: str) -> Column:
             raise RunError(f"{source}: the rows of {quoted(name)} are not all of the same shape.")
         if kinds <= {int, float}:
             cells = np.array(cells.tolist())
-    if cells.dtype.kind in "mM":
-        cells = np.where(np.isnat(cells), "", cells.astype(str))
     return Column(name, cells, source, row_name, ".")
-
-
-def row_name(index: int) -> str:
-    return f"row {index + 1}"
