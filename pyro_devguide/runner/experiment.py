@@ -122,7 +122,7 @@ def _settle_arguments(
             fault.add_note(describe_ranges(integers))
             raise fault
     # The first candidate has only what the model was seen to need, so its fault is the real one.
-    raise faults[:2][-1][0]
+    raise faults[1 if data.exact else 0][0]
 
 
 def _typings(

@@ -169,7 +169,7 @@ class LimitsSpec(Section):
     columns: Count = 100_000
     """Columns of a table, or arrays in an archive."""
     megabytes: Count | None = None
-    """The unpacked size. By default 100 times the file's, but from 250 to 4,000."""
+    """The unpacked size. By default 100 times the file's, but from 100 to 4,000."""
 
 
 class DataSpec(Section):

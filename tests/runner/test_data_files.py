@@ -59,6 +59,9 @@ SAVED = {
     ),
     "R's write.table with decimal commas": '"x";"body_mass";"city"\n'
     + "".join(f'"{7 - i}";{row}\n' for i, row in enumerate(EUROPEAN.split()[1:])),
+    "row names and trailing separators": FRAME.set_axis([*"abc"]).to_csv(
+        index_label=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator=",\n"
+    ),
     "row names without quotes": FRAME.set_axis([*"abc"]).to_csv(sep="\t", index_label=False),
     "row numbers without quotes": FRAME.to_csv(index_label=False),
     "a printed DataFrame": FRAME.to_string(),
@@ -122,6 +125,7 @@ def test_any_dialect_gives_the_numbers_written(
         ("x,body_mass,city\n1.5,2,a,9\n2.5,3,b,9\n", "line 2: 4 fields"),
         ("x,body_mass,city,remark\n1,2,a,b\n1,2,a,b,,c\n", "line 3: 6 fields"),
         ("id,x,body_mass,city\nA,1,2,a\nTotal,1,2,a\n,,,\n", "line 3, column 'id': 'Total'"),
+        ('id,x,body_mass,city\nA,1,2,a\nSum,1,2,"a\nb"\n', "line 3, column 'id': 'Sum'"),
         ("x,body_mass,city,remark\n1,2,a,\n,,,lost\n", "line 3, column 'x': a value is missing"),
         (CLEAN.replace("\n", "\nm,g,\n", 1), "line 2.*data.skip_lines"),
         (CLEAN.replace("-2", "?"), "line 3.*data.missing_values"),

@@ -10,7 +10,10 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
+from pyro_devguide.runner.data.columns import Request
+from pyro_devguide.runner.data.files import read_file
 from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.schema import DataSpec
 from tests.support.tables import read
 
 FRAME = pd.DataFrame({"x": [0.5, 1.5, 2.5], "a": 1, "b": 2})
@@ -77,6 +80,12 @@ def test_what_the_model_does_not_use_is_not_read(tmp_path, name):
         read(tmp_path / name, None, lambda **every: None, limits={"megabytes": 1})
     with pytest.raises(RunError, match="Did you mean 'body_mass'"):
         read(tmp_path / name, None, lambda bodymas: None)
+
+
+def test_a_text_that_many_rows_repeat_is_held_once(tmp_path):
+    pd.DataFrame({"city": pd.Categorical(["a" * 1000] * 1000)}).to_parquet(tmp_path / "a.parquet")
+    (city,) = read_file(tmp_path / "a.parquet", Request(DataSpec(), frozenset(), frozenset(), True))
+    assert len(set(map(id, city.cells))) == 1
 
 
 def test_an_unused_pickle_does_not_matter(tmp_path):

@@ -8,6 +8,7 @@ import csv
 import io
 import warnings
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -90,15 +91,13 @@ def _check_size(table: Table) -> None:
         limits.check(size=_count(content, table.separator) * VALUE_BYTES)
 
 
-def _closing_totals(table: Table) -> list[int]:
-    """The columns in which the last row says that it holds totals."""
+def _closing_totals(table: Table) -> set[int]:
+    """The columns that say Total in the last lines, of which the last row may take several."""
     content = table.body() if table.skipped else table.content
-    end = content[-4 * _SAMPLE_BYTES :].decode(errors="ignore")
-    line = end.rstrip(f'\r\n\t "{table.separator}').rpartition("\n")[2]
-    if "\r" in line or len(line) > csv.field_size_limit():
-        return []
-    fields = next(csv.reader([line], delimiter=table.separator, skipinitialspace=True))
-    return [index for index, cell in enumerate(fields[: len(table.names)]) if is_total(cell)]
+    end = content[-2 * _SAMPLE_BYTES :].decode(errors="ignore").rstrip(f'\r\n\t "{table.separator}')
+    split = partial(csv.reader, delimiter=table.separator, skipinitialspace=True)
+    rows = (next(split([line]))[: len(table.names)] for line in end.splitlines()[-20:])
+    return {index for fields in rows for index, cell in enumerate(fields) if is_total(cell)}
 
 
 def _parse(
@@ -183,7 +182,7 @@ def _filled_rows(table: Table, frame: pd.DataFrame, parsed: set[int]) -> range |
     filled = np.ones(len(frame), dtype=bool)
     for index, row in enumerate(islice(table.rows(), np.flatnonzero(suspect)[-1] + 1)):
         if suspect[index]:
-            filled[index] = bool(row.fields) and row.width > 0
+            filled[index] = row.width > 0
     if frame.shape[1] == 1 and filled.any():
         # With a single column, a missing value looks like an empty line, or like "".
         closes_with_gap = (b"\n" + table.body()).rstrip().endswith(b'\n""')

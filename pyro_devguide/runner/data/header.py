@@ -25,15 +25,11 @@ class Row(NamedTuple):
     first_line: int
     last_line: int
     fields: list[str]
-
-    @property
-    def width(self) -> int:
-        """The number of fields up to the last that holds something."""
-        cells = enumerate(reversed(self.fields))
-        return next((len(self.fields) - i for i, cell in cells if cell.strip()), 0)
+    # The number of fields up to the last that holds something.
+    width: int
 
 
-NO_HEADER = Row(0, 0, [])
+NO_HEADER = Row(0, 0, [], 0)
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,10 @@ class Table:
 
         with suppress(csv.Error):
             for fields in csv.reader(lines(), delimiter=self.separator, skipinitialspace=True):
-                yield Row(numbers[0], numbers[-1], fields)
+                width = len(fields)
+                while width and not fields[width - 1].strip():
+                    width -= 1
+                yield Row(numbers[0], numbers[-1], fields, width)
                 numbers.clear()
 
     def sample(self, first_line: int = 1) -> list[Row]:
@@ -126,15 +125,15 @@ def find_table(content: bytes, request: Request, limits: Limits) -> Table:
 def _has_row_names(table: Table, header: Row, below: list[Row]) -> bool:
     """Whether each row has one field more than the header, and the first of them is its name."""
     size, names = len(header.fields) + 1, [row.fields[0] for row in below]
-    if max((row.width for row in below), default=0) != size or len(set(names)) < len(names):
+    if not below or any(len(row.fields) < size for row in below) or len(set(names)) < len(names):
         return False
-    if any(len(row.fields) < size for row in below):
+    if max(row.width for row in below) != header.width + 1:
         return False
     if table.starts_with_quote(header) and table.starts_with_quote(below[0]):
         return True
     # Without quotation marks, the extra field may be the other half of 1,5 or of New York.
     cells = (cell for row in below for cell in row.fields)
-    if len(below) < 2 or (size == 2 and table.separator != "\t"):
+    if len(below) < 2 or header.width + 1 < size or (size == 2 and table.separator != "\t"):
         return False
     if table.separator == "," and decimal_mark(cells) != ".":
         return False

@@ -15,7 +15,7 @@ class Limits:
     def __init__(self, path: Path, spec: LimitsSpec) -> None:
         self.path, self.rows, self.columns = path, spec.rows, spec.columns
         # Real tables shrink to a fifth or a twentieth, and a run of one value to a thousandth.
-        by_size = min(max(100 * path.stat().st_size // 10**6, 250), 4000)
+        by_size = min(max(100 * path.stat().st_size // 10**6, 100), 4000)
         self.size = (spec.megabytes or by_size) * 10**6
 
     def check(self, *, rows: int = 0, columns: int = 0, size: int = 0) -> None:

@@ -14,7 +14,14 @@ def from_frame(frame: pd.DataFrame, source: str) -> list[Column]:
     """The columns of a DataFrame, and its index if that has a name."""
     named = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(named) if named else frame
-    return [from_values(str(name), series.to_numpy(), source) for name, series in frame.items()]
+    return [from_values(str(name), _array(series), source) for name, series in frame.items()]
+
+
+def _array(series: pd.Series) -> np.ndarray:
+    if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype == "string":
+        # As objects, the rows share each text. pandas would copy it for every one.
+        series = series.cat.rename_categories(series.cat.categories.astype(object))
+    return series.to_numpy()
 
 
 def from_values(name: str, values: Any, source: str) -> Column:
