@@ -410,6 +410,14 @@ def test_ordinary_arrays_are_not_taken_for_a_sparse_matrix(tmp_path, form):
     assert (arguments["shape"].tolist(), arguments["data"].tolist()) == ([2, 2], [0.5, 1.5])
 
 
+def test_categories_come_from_dense_arrays_of_either_byte_order(tmp_path):
+    np.save(tmp_path / "city.npy", np.array([7, 3], ">i4"))
+    assert read(tmp_path / "city.npy", None, lambda city: None).labels == {"city": ["3", "7"]}
+    scipy.sparse.save_npz(tmp_path / "city.npz", scipy.sparse.csr_array(np.eye(2)))
+    with pytest.raises(RunError, match="a sparse matrix cannot have `type: category`"):
+        read(tmp_path / "city.npz", None, lambda city: None)
+
+
 def test_pickled_arrays_are_not_loaded(tmp_path):
     np.savez(tmp_path / "rows.npz", x=np.array([{"a": 1}], dtype=object))
     with pytest.raises(RunError, match="pickled Python objects"):

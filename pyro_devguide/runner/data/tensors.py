@@ -31,6 +31,8 @@ class Argument:
         self.parts: list[Part] = []
         for column in columns:
             values: Any
+            if how.type in ("category", "date") and is_sparse(column.cells):
+                raise RunError(f"{column.source}: a sparse matrix cannot have `type: {how.type}`.")
             if how.type == "category":
                 values, self.labels = categories(column, how.levels, spec.missing_values)
             elif how.type == "date":
@@ -143,7 +145,7 @@ class Argument:
             return parts[0].to(dtype)
         if is_matrix:
             parts = [part[:, None] if part.ndim == 1 else part for part in parts]
-        # One pass gives a writable copy in native byte order, whatever the file held.
+        # One pass gives a writable copy, whatever the file held.
         kind = _NUMPY_DTYPES.get(dtype, np.float64)
         array = np.concatenate(parts, axis=-1, dtype=kind, casting="unsafe")
         return torch.from_numpy(np.ascontiguousarray(array)).to(dtype)

@@ -41,4 +41,5 @@ def from_values(name: str, values: Any, source: str) -> Column:
             raise RunError(f"{source}: the rows of {quoted(name)} are not all of the same shape.")
         if kinds <= {int, float}:
             cells = np.array(cells.tolist())
-    return Column(name, cells, source, row_name, ".")
+    native = cells.astype(cells.dtype.newbyteorder("="), copy=False)  # pandas takes no other.
+    return Column(name, native, source, row_name, ".")
