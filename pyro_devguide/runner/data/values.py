@@ -6,9 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pyro_devguide.runner.data.columns import (
-    Column,
-)
+from pyro_devguide.runner.data.columns import Column, row_name
 from pyro_devguide.runner.messages import RunError, quoted
 
 
@@ -16,7 +14,14 @@ def from_frame(frame: pd.DataFrame, source: str) -> list[Column]:
     """The columns of a DataFrame, and its index if that has a name."""
     named = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(named) if named else frame
-    return [from_values(str(name), series.to_numpy(), source) for name, series in frame.items()]
+    return [from_values(str(name), _array(series), source) for name, series in frame.items()]
+
+
+def _array(series: pd.Series) -> np.ndarray:
+    if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype == "string":
+        # As objects, the rows share each text. pandas would copy it for every one.
+        series = series.cat.rename_categories(series.cat.categories.astype(object))
+    return series.to_numpy()
 
 
 def from_values(name: str, values: Any, source: str) -> Column:
@@ -36,10 +41,5 @@ def from_values(name: str, values: Any, source: str) -> Column:
             raise RunError(f"{source}: the rows of {quoted(name)} are not all of the same shape.")
         if kinds <= {int, float}:
             cells = np.array(cells.tolist())
-    if cells.dtype.kind in "mM":
-        cells = np.where(np.isnat(cells), "", cells.astype(str))
-    return Column(name, cells, source, row_name, ".")
-
-
-def row_name(index: int) -> str:
-    return f"row {index + 1}"
+    native = cells.astype(cells.dtype.newbyteorder("="), copy=False)  # pandas takes no other.
+    return Column(name, native, source, row_name, ".")
