@@ -15,6 +15,7 @@ nav:
       - benchmarks/speed.md
       - benchmarks/fit.md
       - benchmarks/elbo.md
+      - benchmarks/predictive.md
       - benchmarks/parallel.md
       - benchmarks/tables.md
       - benchmarks/cdist.md

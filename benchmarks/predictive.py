@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 
 import pyro
+import pyro.distributions as dist
+import torch
 from pyro import infer, poutine
 
 import pyro_devguide as dg
@@ -12,6 +14,21 @@ from benchmarks import workloads
 from benchmarks.timing import Figure, median_seconds, report, seconds
 
 DRAWS = 1000
+
+
+def loop(groups: int):
+    """`workloads.wide`, written so that it broadcasts, as Pyro's parallel draws need."""
+
+    def model(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        spread = pyro.sample("spread", dist.HalfNormal(1.0))
+        for g in range(groups):
+            level = pyro.sample(f"level_{g}", dist.Normal(mean, spread))
+            pyro.sample(
+                f"y_{g}", dist.Normal(level[..., None], torch.ones(5)).to_event(1), obs=y[g]
+            )
+
+    return model, (torch.randn(groups, 5),)
 
 
 def compare(name: str, model, args) -> Iterator[Figure]:
@@ -33,7 +50,7 @@ def compare(name: str, model, args) -> Iterator[Figure]:
 
 def figures() -> Iterator[Figure]:
     yield from compare("eight schools", *workloads.eight_schools())
-    yield from compare("100-group loop", *workloads.wide(100))
+    yield from compare("100-group loop", *loop(100))
 
 
 if __name__ == "__main__":
