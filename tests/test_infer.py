@@ -33,14 +33,18 @@ def test_pyros_modules_are_there_unless_they_would_pass_off_a_class_as_ours():
 def test_a_library_gets_our_classes_and_is_captured(no_compiler):
     class Level(ForecastingModel):
         def model(self, zero_data, covariates):
-            level = pyro.sample("level", pyro.distributions.Normal(0.0, 10.0))
-            self.predict(pyro.distributions.Normal(0.0, 0.1), zero_data + level)
+            level = pyro.sample("level", pyro.distributions.Normal(0.0, 10.0))[..., None]
+            with self.time_plate:
+                jitter = pyro.sample("jitter", pyro.distributions.Normal(0.0, 0.01))
+            self.predict(pyro.distributions.Normal(0.0, 0.1), level + jitter[..., None] + zero_data)
 
     options = {"num_steps": 300, "learning_rate": 0.5, "learning_rate_decay": 0.01}
     with dg.patched():
         fitted = Forecaster(Level(), torch.full((20, 1), 3.0), torch.zeros(20, 0), **options)
     assert type(fitted.guide) is dg.AutoNormal
     assert fitted.guide.median()["level"].item() == pytest.approx(3, abs=0.1)
+    forecast = fitted(torch.full((20, 1), 3.0), torch.zeros(25, 0), num_samples=50)
+    assert forecast.shape == (50, 5, 1) and forecast.mean().item() == pytest.approx(3, abs=0.3)
 
 
 def test_it_is_undone_also_after_an_error_and_in_modules_imported_meanwhile(tmp_path, monkeypatch):

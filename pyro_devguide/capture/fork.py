@@ -42,7 +42,7 @@ class Prelude:
         values, valid = self._function(*arguments)
         return outcomes(values) if valid else None
 
-    def noise(self, reads: int) -> Held:
+    def noise(self, reads: int) -> dict:
         """What the last call drew for so many reads. Whatever runs next must draw the same."""
-        pairs = zip(self._draws, self.inputs.drawn()().values(), strict=True)
+        pairs = zip(self._draws, self.inputs.drawn().values(), strict=True)
         return {draw: noise for draw, noise in pairs if draw < self._drawn_by[reads - 1]}

@@ -20,6 +20,7 @@ from pyro_devguide.svi.objective import Objective, Unwatched
 from pyro_devguide.svi.router import FailedRecording, Router
 
 if TYPE_CHECKING:
+    from pyro_devguide.capture.record.noise import Held
     from pyro_devguide.svi.captured import Captured
 
 _SEEDS_REMEMBERED = 64
@@ -100,9 +101,9 @@ class Evaluator(Unwatched):
                 self._seeds.add(start)
         return loss
 
-    def _rerun(self, plain: Callable[[], Tensor], noise: Callable[[], Any]) -> Tensor:
+    def _rerun(self, plain: Callable[[], Tensor], noise: Held) -> Tensor:
         self._router.stop("the loss is differentiated twice")
-        with drawing(noise()):
+        with drawing(noise):
             return plain()
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyro.poutine.messenger import Messenger
 
@@ -55,7 +55,7 @@ class Forks:
         fork.graph, fork.ways = graph, {}
 
     def follow(self, call: Arguments) -> Way:
-        fork, taken, noise = self._root, list[str](), cast("Held", {})
+        fork, taken, noise = self._root, list[str](), dict[int, Any]()
         while fork.graph.mismatch(call) is None:
             graph = fork.graph
             if not fork.ways:

@@ -126,7 +126,7 @@ class Router(Unwatched):
     @contextmanager
     def retrying(self, graph: Captured) -> Iterator[None]:
         """Wraps the eager step that replaces a run which failed an assumption."""
-        with drawing(graph.step.inputs.drawn()()):
+        with drawing(graph.step.inputs.drawn()):
             yield
         if graph.step.reads and not graph.forks:  # No error, so the model took the other way.
             self.graphs.took_another_way(graph)

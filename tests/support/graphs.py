@@ -3,6 +3,7 @@
 import torch
 
 from pyro_devguide.capture.ir.tape import ALL_PASSES
+from pyro_devguide.capture.record.noise import Redraw
 from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.capture.step import Step
 
@@ -25,7 +26,7 @@ def assert_replays(function, leaves, data=(), **options):
     step.inputs.load([])
     results, valid = step.run()
     assert valid
-    with step.inputs.same_noise():
+    with Redraw(step.inputs.drawn()):
         loss = function()
     expected = torch.autograd.grad(loss, leaves, allow_unused=True)
     found = dict(step.gradients(results))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class Inputs:
         self._fills: list[Callable[[], Any]] = []
         self._laws: dict[int, tuple] = {}  # By slot.
         self._draws: list[tuple[tuple, tuple[Tensor, int, Value]]] = []
-        self._held: noise.Held = {}
+        self._held: dict[int, tuple[tuple, Tensor]] = {}
         self._place = {id(tensor): i for i, tensor in enumerate(arguments)}
 
         self._sources, loose = tape.inputs, dict(tape.inputs)
@@ -119,13 +119,11 @@ class Inputs:
         """Give the next run this noise."""
         self._held = dict(held)
 
-    def drawn(self) -> Callable[[], noise.Held]:
-        """Gives a copy of the last run's noise, which is split into its draws only if needed."""
-        copies = {id(self.tensors[slot]): self.tensors[slot].clone() for slot in self._laws}
-        return lambda: {
-            draw: (law, _part(copies[id(memory)], start, value))
-            for draw, (law, (memory, start, value)) in enumerate(self._draws)
-        }
+    def drawn(self) -> noise.Held:
+        """A copy of the last run's noise."""
+        return _Drawn(
+            self._draws, {id(self.tensors[i]): self.tensors[i].clone() for i in self._laws}
+        )
 
     def noise_rows(self, count: int) -> dict[int, Tensor]:
         """New noise for ``count`` runs, by slot."""
@@ -194,6 +192,25 @@ class Inputs:
                 places[value] = (memory, start, value)
                 start += value.size
         self._draws = [(each.law, places[value]) for value, each in tape.noise.items()]
+
+
+class _Drawn(Mapping):
+    """It is split into draws only on demand, since most copies are never read."""
+
+    def __init__(self, draws: Sequence[tuple], copies: Mapping[int, Tensor]) -> None:
+        self._draws, self._copies = draws, copies
+
+    def __getitem__(self, draw: int) -> tuple[tuple, Tensor]:
+        if draw >= len(self):
+            raise KeyError(draw)
+        law, (memory, start, value) = self._draws[draw]
+        return law, _part(self._copies[id(memory)], start, value)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self._draws)
 
 
 def _part(memory: Tensor, start: int, value: Value) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from operator import mul
 from typing import Any
@@ -19,7 +19,7 @@ from pyro_devguide.capture.record import streams
 aten = torch.ops.aten
 _CHEAP_PERMUTATION = 2000  # Items.
 
-Held = dict[int, tuple[tuple, Tensor]]
+Held = Mapping[int, tuple[tuple, Tensor]]
 """Noise that must not be drawn afresh: its law and values, by its place among a run's draws."""
 
 

@@ -52,7 +52,9 @@ def check_sizes(plates: Iterable[Plate], rows: Mapping[str, Rows]) -> None:
     """Refuse to score a model whose plate no longer has the rows that the parameters stand for."""
     for plate in plates:
         size = rows[plate.name].size if plate.name in rows else plate.size
-        if size != plate.size and is_traced() and poutine.get_mask() is not False:
+        # Without gradients it may be a forecast, which replays the fitted rows as a prefix.
+        is_training = size != plate.size and torch.is_grad_enabled() and is_traced()
+        if is_training and poutine.get_mask() is not False:
             raise ValueError(
                 f"Plate {plate.name!r} had {plate.size} rows when the guide made parameters for "
                 f"its latent sites, and now has {size}. For minibatches, give the plate the full "
