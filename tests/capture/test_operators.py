@@ -160,8 +160,6 @@ def test_reparameterised_categorical_has_the_right_law(w):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda w: w * float(w[0]), "read into Python"),
-        (lambda w: w * torch.Tensor([w[0]]), "read into Python"),
         (lambda w: w * w.tolist()[0], "read into Python"),
         (lambda w: w * w.detach().numpy()[0], "read into Python"),
         (lambda w: w[w > 0.5], "shape"),
@@ -172,6 +170,14 @@ def test_reparameterised_categorical_has_the_right_law(w):
 def test_refusals_name_the_cause_and_the_line(function, cause, w):
     with pytest.raises(Uncapturable, match=rf"{cause}.*test_operators\.py, line"):
         capture(lambda: function(w).sum())
+
+
+@pytest.mark.parametrize("read", [lambda w: float(w[0]), lambda w: torch.Tensor([w[0]])])
+def test_a_step_holds_only_for_the_number_that_python_read(read, w):
+    step = capture(lambda: (w * read(w.detach())).sum())
+    assert step.run()[1]
+    w.detach().add_(1)
+    assert not step.run()[1]
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["replay", "native"])
