@@ -80,12 +80,18 @@ def _storage(tensor: Tensor) -> Any:
         return None
 
 
+def _may_hide(operands: Sequence[Any]) -> bool:
+    """Whether nothing but the tracker would see the operators of a call."""
+    plain = Tensor, torch.nn.Parameter
+    return interpose.is_alone() and all(type(each) in plain for each in tensors_among(operands))
+
+
 def _held_by(fn: Any) -> list[Tensor] | None:
     """The tensors of a library's distribution, if those and numbers are all its state."""
     found, pending = [], [fn]
     while pending:
         item = pending.pop()
-        if type(item) is Tensor:
+        if isinstance(item, Tensor):
             found.append(item)
         elif isinstance(item, Distribution) and type(item).__module__.startswith(_LIBRARIES):
             pending.extend(vars(item).values())
@@ -135,7 +141,8 @@ class Tracker:
 
     def log_prob(self, fn: Any, value: Any) -> Tensor:
         """``fn.log_prob(value)``. For a plain distribution, its operators need no following."""
-        if not (self._started and interpose.is_alone() and (held := _held_by(fn)) is not None):
+        held = _held_by(fn) if self._started else None
+        if held is None or not _may_hide([value, *held]):
             return fn.log_prob(value)
         with interpose.functions_unseen(), interpose.operators_unseen():
             result = fn.log_prob(value)
@@ -190,7 +197,7 @@ class Tracker:
     def _on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _DESCRIBE:
             return func(*args, **kwargs)
-        if (func in _COMPUTE or (func in _VIEWS and not self._views)) and interpose.is_alone():
+        if (func in _COMPUTE or (func in _VIEWS and not self._views)) and _may_hide(args):
             return self._call_unseen(func, args, kwargs)
         if func is Tensor.__getitem__ or func is Tensor.__setitem__:
             return self._index(func, args)
@@ -198,7 +205,7 @@ class Tracker:
             return self._call_reading_internally(func, args, kwargs)  # It only checks the range.
         if func in _READS:
             self._escape(self.ancestry(args[0]))
-            if func is Tensor.__bool__ and interpose.is_alone():
+            if func is Tensor.__bool__ and _may_hide(args):
                 return self._call_unseen(func, args, kwargs)
         result = func(*args, **kwargs)
         copies = func in _COPIES or (self._views and func == Tensor.data.__get__)  # type: ignore[attr-defined]

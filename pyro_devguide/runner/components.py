@@ -111,7 +111,8 @@ def _find(name: str, key: str, builtin: Mapping[str, Any]) -> Any:
 def _parameters(kind: Any) -> Parameters:
     """What a callable accepts. A class that takes ``**kwargs`` hands them on to its bases."""
     chain = [kind]
-    for base in kind.__mro__[1:] if inspect.isclass(kind) else ():
+    bases = kind.__mro__[1:] if inspect.isclass(kind) else ()
+    for base in (each for each in bases if "__init__" in vars(each)):
         if not Parameters(chain[-1]).takes_any or base in (object, torch.nn.Module):
             break
         chain.append(base)

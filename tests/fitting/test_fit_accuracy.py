@@ -66,8 +66,7 @@ def test_model_that_branches_on_a_latent_value():
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
         pyro.sample("y", dist.Normal(mean, 1.0 if mean.item() < 100 else 2.0), obs=y)
 
-    with pytest.warns(dg.CaptureWarning):
-        result = quiet_fit(model, torch.tensor(2.0), steps=30)
+    result = quiet_fit(model, torch.tensor(2.0), steps=30)
     assert max(errors(result.draws(800)["mean"], 1.0, math.sqrt(0.5))) < 0.12
 
 

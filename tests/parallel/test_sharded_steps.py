@@ -121,7 +121,7 @@ def noted_step(case, compile):
     before = parameters()
     if compile:  # A graph draws all of a stream's noise at once. This divides it among the sites.
         loss = svi.step(*args)
-        draws = [part.clone() for _, part in svi._router.current.step.inputs._each_draw()]
+        draws = [part for _, part in svi._router.current.step.inputs.drawn().values()]
     else:
         with NoteNoise() as noted:
             loss, draws = svi.step(*args), noted.draws

@@ -57,7 +57,8 @@ class _FunctionMode(overrides.TorchFunctionMode):
 
 def is_alone() -> bool:
     """Whether ours are the only modes, so that hiding a call from all modes changes nothing."""
-    return torch._C._len_torch_dispatch_stack() == 1 and torch._C._len_torch_function_stack() <= 1
+    stacks = torch._C._len_torch_dispatch_stack(), max(1, torch._C._len_torch_function_stack())
+    return stacks == (1, 1) and not torch._C._are_functorch_transforms_active()
 
 
 functions_unseen, operators_unseen = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch

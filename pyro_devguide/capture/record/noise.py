@@ -39,7 +39,7 @@ def _permutation(out: Tensor, size: int) -> None:
     """Fill each row with the start of a random permutation of ``size`` items."""
     for row in [out] if out.dim() == 1 else out:
         if len(row) == size:
-            torch.randperm(size, out=row)
+            row.copy_(torch.randperm(size, device=out.device))
             continue
         distinct: dict[int, None] = {}
         while len(distinct) < len(row):
