@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_devguide.capture.ir.tape import Tape
 
-_NUDGES = 4
+_NUDGES = 12  # At most. They stop as soon as they have explained every difference.
 
 
 def precision(dtypes: Iterable[torch.dtype]) -> float:
