@@ -1,8 +1,10 @@
-"""A captured function's value and gradient at many points."""
+"""A captured function's value and gradient at many points, and iterations that use them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ _MAPPED_OPERATOR = 80
 _COMPILING, _COMPILED_OPERATOR = 3e5, 1200
 _FEW_ELEMENTS = 1 << 17  # Past this, vmap's overhead is small, and its larger products win.
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
+_REPLAYED_OPERATOR = 5
+
+Update = Callable[[Callable[[Tensor], tuple[Tensor, Tensor]], Sequence[Tensor]], Sequence[Tensor]]
+"""Takes ``value_and_grad`` and a state, and returns new contents for the state's first tensors."""
 
 
 class Gradient(CapturedFunction):
@@ -57,6 +63,49 @@ class Gradient(CapturedFunction):
 
     def _sensitive(self) -> list[Tensor]:
         return self.inputs.tensors[:1]
+
+
+class Iteration(CapturedFunction):
+    """Applies ``update`` to ``state`` in place, as one graph with the gradients that it asks for.
+
+    ``function`` takes one point and draws no noise. Its value is NaN at a row that is not valid.
+    """
+
+    def __init__(self, function: CapturedFunction, update: Update, state: Sequence[Tensor]) -> None:
+        super().__init__(function.graph, function.eps)
+        self._update, self._first = update, len(function.inputs.values)
+        self.inputs = copy.copy(function.inputs)
+        self.inputs.tensors = [*function.inputs.tensors, *state]
+        _load(self.inputs, [state[0][0].clone()])
+        self._spent = 0.0
+
+    def advance(self, count: int) -> Tensor:
+        """Iterate ``count`` times. False if an operator refused a value, and so held all rows."""
+        if not self.compiled and self.obstacle is None:
+            self._spent += count * self.program.size * _REPLAYED_OPERATOR
+            if self.compilation.is_quick or self._spent > self.compilation.cold_cost:
+                self.compile()
+        return self.repeat(count)[1].all()
+
+    def _run_batched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        def one(point: Tensor) -> tuple[Tensor, Tensor]:
+            (value, *_), valid, _changes = self.graph([point, *tensors[1 : self._first]])
+            return value, valid
+
+        @torch.enable_grad()
+        def value_and_grad(points: Tensor) -> tuple[Tensor, Tensor]:
+            points = points.detach().requires_grad_()
+            values, valid = torch.vmap(one)(points)
+            gradients = _gradient(values.sum(), points)
+            return values.detach().to(points).where(valid.to(points.device), math.nan), gradients
+
+        state = tensors[self._first :]
+        for old, new in zip(state, self._update(value_and_grad, state), strict=False):
+            old.copy_(new)
+        return [state[0].new_ones((), dtype=torch.bool)]
+
+    def _sensitive(self) -> list[Tensor]:
+        return [self.inputs.tensors[self._first]]
 
 
 def _load(inputs: Inputs, arguments: Sequence[Tensor]) -> None:

@@ -106,7 +106,7 @@ def fit(
             data.sharding = sharding
             sharding.check_same(data.call)
         with streams("guide"), team.together():
-            trainer = trainer_for(data, guide, elbo, particles)
+            trainer = trainer_for(data, guide, elbo, particles, True)
         try:
             trainer.agree()
             if not trainer.parameters:

@@ -17,7 +17,7 @@ from pyro_devguide.fitting.loop.trainer import GuideTrainer, Trainer, initialise
 from pyro_devguide.posterior.padding import padded
 
 
-def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None) -> Trainer:
+def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool) -> Trainer:
     """Take ``fit``'s options, with ``guide`` a guide, a class of guides or ``None``."""
     make = None
     if isinstance(guide.func if isinstance(guide, functools.partial) else guide, type):
@@ -27,7 +27,7 @@ def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None) -> Tra
         guide = _no_latent_sites
     if guide is None or is_plain_gaussian(guide):
         data.model = padded(data)
-        return WhitenedTrainer(data, guide, elbo, particles)
+        return WhitenedTrainer(data, guide, elbo, particles, noncentre)
 
     # A guide that holds the model must hold the minibatched one, if it sees any rows.
     sees_rows = isinstance(guide, Messenger) or (

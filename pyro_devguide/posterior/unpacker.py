@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pyro
@@ -13,17 +14,18 @@ from torch import Tensor
 from pyro_devguide.calls import Call, Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID
-from pyro_devguide.guides import AutoContinuous
 from pyro_devguide.model.handlers import Hold, Values, full_plates
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.model.survey import init_to_origin
 from pyro_devguide.placement.choice import Request
+from pyro_devguide.posterior.coordinates import Coordinates, Entries
+from pyro_devguide.posterior.noncentred import Noncentred
 from pyro_devguide.rng import borrowed_generators
 
 _MOST_NAMES = 10
 
 
-class Unpacker(AutoContinuous):
+class Unpacker(Noncentred):
     """A guide with no parameters, which gives the sites their shares of a vector.
 
     The vector is ``point`` if that is set, else a draw from ``posterior()``. Going through a guide
@@ -61,6 +63,40 @@ class Unpacker(AutoContinuous):
 
     def start(self) -> Tensor:
         return self._init_loc().detach().nan_to_num(0.0, 0.0, 0.0)
+
+    def noncentre(self, data: Data) -> None:
+        """Take up non-centred coordinates, if any site needs them."""
+        sites = data.survey.sites
+        among = {name for name in self._layout.sites if not sites[name].masked}
+        with suppress(*INVALID), torch.no_grad():
+            if found := Coordinates.of(self._call_of(*data.call), self._layout, among):
+                self.adopt(found, data.call)
+
+    def mask(self, names: Collection[str]) -> Tensor:
+        """Which entries of the vector belong to some sites."""
+        sites = self._layout.sites.items()
+        flags = {name: torch.full_like(site.initial, name in names) for name, site in sites}
+        return self._layout.flatten(flags) > 0
+
+    def entries(self, point: Tensor, call: Call) -> Entries:
+        """What the coordinates make of a point, as vectors. Other sites' entries mean nothing."""
+        free = self._layout.split(point)
+        found = self.follow(free, *call)
+        return Entries._make(
+            self._layout.flatten(
+                {n: found[n][field].expand_as(x) if n in found else x for n, x in free.items()}
+            )
+            for field in range(len(Entries._fields))
+        )
+
+    def values_at(self, point: Tensor, call: Call) -> Values:
+        """The sites' values at one point, by a run that can be recorded."""
+        self.point = point
+        try:
+            with poutine.mask(mask=False):
+                return self(*call[0], **call[1])
+        finally:
+            self.point = None
 
     def contents(self) -> str:
         sites = list(self._layout.sites.values())

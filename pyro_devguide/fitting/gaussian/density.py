@@ -18,6 +18,7 @@ from pyro_devguide.data.sources import Data, Part
 from pyro_devguide.errors import INVALID
 from pyro_devguide.model.handlers import Collect
 from pyro_devguide.placement.choice import Request
+from pyro_devguide.posterior.coordinates import Coordinates
 from pyro_devguide.posterior.density import LogDensity
 from pyro_devguide.posterior.sweep import watched
 from pyro_devguide.posterior.unpacker import Unpacker
@@ -34,11 +35,15 @@ class TrainingDensity(LogDensity):
     Args:
         request: The device and dtype that the user's guide asks for.
         init: An ``init_loc_fn`` for the first guess.
+        noncentre: Whether the vector may be in non-centred coordinates.
     """
 
-    def __init__(self, data: Data, request: Request, init: Program) -> None:
+    def __init__(self, data: Data, request: Request, init: Program, noncentre: bool) -> None:
         self._lay_out(data, request, init)
         self.data, self.unpacker, self._watched = data, self._unpacker, 0
+        if noncentre:
+            self.unpacker.noncentre(data)
+        self.coordinates: Coordinates | None = getattr(self.unpacker, "coordinates", None)
         sample = list(itertools.islice(data.parts(), _MOST_PARTS))
         coverage = sum(part.weight for part in sample)
         self.sample = [Part(weight / coverage, part) for weight, part in sample]
@@ -86,6 +91,9 @@ class TrainingDensity(LogDensity):
         if len(self.data.survey.sites) < _MANY_SITES:
             with suppress(*INVALID):
                 drawn = Unpacker.of(self.data, request, init_to_sample).start()
+        if self.coordinates is not None:
+            kept = ~self.unpacker.mask(self.coordinates.scaled)
+            centre, drawn = centre * kept, drawn * kept
         # Exact symmetry between, say, a mixture's components would be a saddle point.
         first = [centre + 0.001 * jitter[1], 0.05 * jitter[2]]
         wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]

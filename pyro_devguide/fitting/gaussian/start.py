@@ -47,24 +47,16 @@ class Search:
         self._total = team.total  # Over the ranks, so that they decide alike.
         self.noise = gaussian.noise(draws, paired=True)
 
+    def approach(self, guesses: Tensor) -> float:
+        """Move a short way towards the modes, and return the ELBO there."""
+        best = self._descend(guesses, 32)[0]
+        self.gaussian.move_to(best.anchor)
+        return best.elbo
+
     def run(self, guesses: Tensor) -> list[Candidate]:
         """Start from the Gaussian as it is and from ``guesses``. Return the modes that were met."""
-        # Far from the mode the curvature says little, so no scale may exceed the point's own.
-        scales = torch.minimum(scales_at(self._potential, guesses), 1 + guesses.abs())
-        objective = _rescale(self._potential, guesses, scales)
-        descent = minimise(objective, torch.zeros_like(guesses), 96)
-        ends, values = guesses + scales * descent.points, descent.values.tolist()
-        values[0] -= _TIE
+        best, ends, values = self._descend(guesses, 96)
         order = sorted(range(len(values)), key=values.__getitem__)
-
-        # In a funnel the mode is far from the mass, and a point on the way there does better.
-        rows = sorted({0, order[0]})
-        waypoints = torch.cat([(guesses + scales * points)[rows] for points in descent.path])
-        spreads = scales_at(self._potential, waypoints)
-        best = self._rate(self.gaussian.current())
-        for anchor in map(self.gaussian.approximate, waypoints, spreads):
-            best = max(best, self._rate(anchor), key=_ELBO)
-
         modes: list[Mode] = []
         for row in order:
             hopeless = not values[row] < values[order[0]] + 20 + self.gaussian.size
@@ -102,6 +94,24 @@ class Search:
             point = point + scales * minimise(rescaled, torch.zeros_like(point), 60).points
         assign(free, point[0])
         self.gaussian.absorb()
+
+    def _descend(self, guesses: Tensor, iterations: int) -> tuple[Candidate, Tensor, list[float]]:
+        """The best Gaussian on the way down, and each row's last point and potential."""
+        # Far from the mode the curvature says little, so no scale may exceed the point's own.
+        scales = torch.minimum(scales_at(self._potential, guesses), 1 + guesses.abs())
+        objective = _rescale(self._potential, guesses, scales)
+        descent = minimise(objective, torch.zeros_like(guesses), iterations)
+        values = descent.values.tolist()
+        values[0] -= _TIE
+
+        # In a funnel the mode is far from the mass, and a point on the way there does better.
+        rows = sorted({0, values.index(min(values))})
+        waypoints = torch.cat([(guesses + scales * points)[rows] for points in descent.path])
+        spreads = scales_at(self._potential, waypoints)
+        best = self._rate(self.gaussian.current())
+        for anchor in map(self.gaussian.approximate, waypoints, spreads):
+            best = max(best, self._rate(anchor), key=_ELBO)
+        return best, guesses + scales * descent.points, values
 
     def _potential(self, points: Tensor) -> tuple[Tensor, Tensor]:
         values, gradients = self.log_density.value_and_grad(points)

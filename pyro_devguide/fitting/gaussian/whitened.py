@@ -15,12 +15,14 @@ from torch import Tensor
 from pyro_devguide import _pyro, guides
 from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
+from pyro_devguide.fitting.gaussian.centring import choose_coordinates
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
-from pyro_devguide.fitting.gaussian.families import Anchor, FullRank, Gaussian, LowRank
+from pyro_devguide.fitting.gaussian.families import FullRank, Gaussian, LowRank
 from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mean
 from pyro_devguide.fitting.loop.parameters import forget, fresh, network_rates, stored
 from pyro_devguide.fitting.loop.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
 from pyro_devguide.placement.choice import Request
+from pyro_devguide.posterior import noncentred
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, chunks
 from pyro_devguide.rng import Streams
@@ -29,6 +31,16 @@ _LOW_RANK_LIMIT, _RANK = 20_000, 8
 _MOST_PARTICLES = 64
 _PREFIX = "dg.fit."
 _SHIFT, _STRETCH = _PREFIX + "shift", _PREFIX + "stretch"
+_CENTRED: tuple[Any, ...] = (
+    guides.AutoMultivariateNormal,
+    guides.AutoLowRankMultivariateNormal,
+    guides.AutoDiagonalNormal,
+)
+_NONCENTRED = (
+    noncentred.NoncentredMultivariateNormal,
+    noncentred.NoncentredLowRankMultivariateNormal,
+    noncentred.NoncentredDiagonalNormal,
+)
 
 
 class WhitenedTrainer(Trainer):
@@ -36,13 +48,17 @@ class WhitenedTrainer(Trainer):
 
     steady = frozenset([_STRETCH])
 
-    def __init__(self, data: Data, guide: Any, elbo: Any, particles: int | None) -> None:
+    def __init__(
+        self, data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool
+    ) -> None:
         self.data, self.unbatched = data, data.unbatched()
         init = autoguide.init_to_median
         if guide is not None:
             initialise(guide, self.unbatched)
             init = autoguide.init_to_value(values=guide.median(*data.call[0], **data.call[1]))
-        self.density = density = TrainingDensity(data, getattr(guide, "_request", Request()), init)
+        request = getattr(guide, "_request", Request())
+        noncentre &= guide is None and not data.noisy and data.sharding is None
+        self.density = density = TrainingDensity(data, request, init, noncentre)
         self.elements = density.elements
         self.guide = _default_guide(data, self.unbatched, density) if guide is None else guide
         self.gaussian = gaussian = _family_of(self.guide, density.unpacker.start())
@@ -77,6 +93,8 @@ class WhitenedTrainer(Trainer):
             return  # A sample of the rows says nothing of the other rows' latent values.
         cost = self.elements * len(density.sample)
         search = Search(density, gaussian, self.data.team, min(max(8, CHUNK_ELEMENTS // cost), 64))
+        if density.coordinates is not None:
+            guesses = torch.cat([choose_coordinates(density, search, guesses[:2])[None], guesses[1:]])
         if cost > 4 * STEP_ELEMENTS or not density.recordable:
             guesses = guesses[:2]
         modes = search.run(guesses)
@@ -172,8 +190,10 @@ class WhitenedTrainer(Trainer):
         return torch.cat(log_weights), torch.cat(values)
 
     def _buffers(self) -> dict[str, Tensor]:
-        anchor = zip(Anchor._fields, self.gaussian.anchor, strict=True)
-        return {**super()._buffers(), **{_PREFIX + field: part for field, part in anchor}}
+        own = self.gaussian.anchor._asdict()
+        if self.density.coordinates is not None:
+            own |= dict(self.density.coordinates.named_buffers("coordinates"))
+        return super()._buffers() | {_PREFIX + name: part for name, part in own.items()}
 
 
 def is_plain_gaussian(guide: Any) -> bool:
@@ -185,16 +205,19 @@ def is_plain_gaussian(guide: Any) -> bool:
 
 def _default_guide(data: Data, unbatched: Data, density: TrainingDensity) -> Any:
     size, model, init = density.size, unbatched.model, data.survey.init
+    full, low_rank, diagonal = _CENTRED if density.coordinates is None else _NONCENTRED
     guide: Any
     if data.local_sites():
         guide = guides.AutoNormal(model, init_loc_fn=init)
     elif size <= DENSE_LIMIT:
-        guide = guides.AutoMultivariateNormal(model, init)
+        guide = full(model, init)
     elif size <= _LOW_RANK_LIMIT:
-        guide = guides.AutoLowRankMultivariateNormal(model, init, rank=_RANK)
+        guide = low_rank(model, init, rank=_RANK)
     else:
-        guide = guides.AutoDiagonalNormal(model, init)
+        guide = diagonal(model, init)
     initialise(fresh(guide), unbatched)
+    if density.coordinates is not None:
+        guide.adopt(density.coordinates, data.call)
     return guide
 
 

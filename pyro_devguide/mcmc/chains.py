@@ -1,0 +1,208 @@
+"""Tunes the chains in windows, then samples until they have mixed or their budget is spent."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_devguide.mcmc.hamiltonian import Hamiltonian, Outcome
+from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
+from pyro_devguide.mcmc.mixing import Mixing, suspects
+from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.rng import Streams
+
+CHAINS = 8
+
+_WINDOWS = (20, 20, 30, 50, 20)  # Transitions. Each but the last ends with a new metric.
+_TUNING_BLOCK, _SAMPLING_BLOCK = 5, 25
+_FIRST_LOOK, _LEAST_DRAWS, _MOST_DRAWS = 100, 500, 2500  # for each chain
+_MOST_STORED = 2**25  # numbers
+_MOST_STEPS = 512  # in a trajectory
+_MOST_RESTARTS = 4
+_HALF_TURN = 2.5  # A trajectory's longest time, in sds of the widest direction.
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass
+class Plan:
+    """The tuning, and how far the chains have come. Blocks depend on nothing else."""
+
+    budget: int
+    """The most leapfrog steps that each chain may take."""
+    steps: int = 0
+    transitions: int = 0
+    step_size: float = 0.3
+    duration: float = _HALF_TURN
+    rejection: float = 0.12
+    """The share of rejected proposals that tuning aims for."""
+    windows: list[int] = field(default_factory=lambda: list(_WINDOWS))
+    """The tuning that is still to come."""
+    next_look: int = _FIRST_LOOK
+    thinning: int = 1
+    restarts: int = 0
+    finished: bool = False
+
+
+class Chains:
+    """Chains on ``density``, which `start` or `load_state_dict` puts in place.
+
+    Args:
+        values: maps points to the values whose mixing is judged, a row for each.
+        budget: the most leapfrog steps that each chain may take.
+    """
+
+    def __init__(
+        self, density: LogDensity, values: Callable[[Tensor], Tensor], streams: Streams, budget: int
+    ) -> None:
+        self.density, self._values, self._streams = density, values, streams
+        self.plan = Plan(budget)
+        self._points: list[Tensor] = []  # Blocks, each of shape (draws, chains, size).
+        self._forces: list[Tensor] = []
+        self._outcomes: list[Outcome] = []
+        self._verdict: tuple[Tensor, Mixing] | None = None
+
+    def start(self, points: Tensor, gradients: Tensor) -> None:
+        """Take the first metric from some points with a density, and start at the first few."""
+        self._metric = fit_metric(points.cpu().double(), gradients.cpu().double())
+        self._position = points[torch.arange(CHAINS, device=points.device) % len(points)]
+
+    @property
+    def count(self) -> int:
+        """How many draws each chain has made since it was tuned."""
+        return 0 if self.plan.windows else sum(map(len, self._points))
+
+    def points(self) -> Tensor:
+        """The draws, of shape ``(chains, draws, size)``."""
+        return torch.cat(self._points).transpose(0, 1)
+
+    def outcomes(self) -> Outcome:
+        """What each draw's transition showed, of shape ``(chains, draws)``."""
+        return Outcome._make(torch.cat(each).T for each in zip(*self._outcomes, strict=True))
+
+    def values(self) -> Tensor:
+        points = self.points()
+        return self._values(points.flatten(0, 1)).unflatten(0, points.shape[:2])
+
+    def mixing(self) -> tuple[Tensor, Mixing]:
+        """The columns of `values` that have mixed worst, and their figures."""
+        if self._verdict is None:
+            values = self.values()
+            columns = suspects(values)
+            chosen = values[..., columns.to(values.device)]
+            self._verdict = columns, Mixing.of(chosen.cpu().double().numpy())
+        return self._verdict
+
+    @torch.no_grad()
+    def advance(self) -> None:
+        """Take one block of transitions. The host waits for the device only at its end."""
+        plan, kernel = self.plan, self._kernel
+        with self._streams("chains", plan.transitions, torch_only=True):
+            kernel.place(self._position, self._metric)
+            points, forces, outcomes = [], [], []
+            for _ in range(_TUNING_BLOCK if plan.windows else _SAMPLING_BLOCK):
+                outcomes.append(self._draw())
+                points.append(kernel.position)
+                forces += [kernel.force] * bool(plan.windows)
+        outcome = Outcome._make(map(torch.stack, zip(*outcomes, strict=True)))
+        self._position, self._verdict = kernel.position, None
+        self._points.append(torch.stack(points))
+        if plan.windows:
+            self._forces.append(torch.stack(forces))
+            self._tune(outcome)
+        else:
+            self._outcomes.append(outcome)
+            self._review(outcome)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "plan": dataclasses.asdict(self.plan),
+            "metric": list(self._metric),
+            "position": self._position,
+            "points": self._points,
+            "forces": self._forces,
+            "outcomes": [outcome._asdict() for outcome in self._outcomes],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        device, dtype = self.density.device, self.density.dtype
+        self.plan, self._metric = Plan(**state["plan"]), Metric(*state["metric"])
+        self._position = state["position"].to(device, dtype)
+        self._points = [block.to(device, dtype) for block in state["points"]]
+        self._forces = [block.to(device, dtype) for block in state["forces"]]
+        self._outcomes = [
+            Outcome(**{name: each.to(device) for name, each in block.items()})
+            for block in state["outcomes"]
+        ]
+
+    @cached_property
+    def _kernel(self) -> Hamiltonian:
+        return Hamiltonian(self.density, self._position)
+
+    def _draw(self) -> Outcome:
+        """One stored draw. It diverges if any of the transitions that thinning drops did."""
+        plan, diverging = self.plan, None
+        for _ in range(1 if plan.windows else plan.thinning):
+            # Lengths that are spread evenly, so that no direction comes back to where it began.
+            time = plan.duration * (0.25 + 0.75 * (plan.transitions * _GOLDEN % 1))
+            steps = math.ceil(min(time / (0.75 * plan.step_size), self._longest()))
+            outcome = self._kernel.transition(plan.step_size, steps)
+            diverging = outcome.diverging if diverging is None else diverging | outcome.diverging
+            plan.transitions, plan.steps = plan.transitions + 1, plan.steps + steps
+        return outcome._replace(diverging=diverging)
+
+    def _longest(self) -> int:
+        """Trajectories start short, while the metric is poor, and always leave room for draws."""
+        plan = self.plan
+        return min(16 + 2 * plan.transitions, _MOST_STEPS, plan.budget // 400)
+
+    def _tune(self, outcome: Outcome) -> None:
+        plan = self.plan
+        rates = torch.stack([outcome.acceptance_rate, outcome.left_support.to(outcome.lp)])
+        accepted, left = rates.mean((1, 2)).tolist()
+        # Rejections grow about as the square of the step size, until nearly all are rejected.
+        gain = 0.2 if len(plan.windows) == 1 and len(self._points) > 1 else 0.4
+        plan.step_size *= min((plan.rejection / max(1 - accepted, 1e-6)) ** gain, 2.0)
+        plan.step_size *= 0.3 if accepted < 0.1 else 1.0
+        plan.duration *= 0.7 if left > 0.4 else 1.0
+        plan.step_size = max(min(plan.step_size, plan.duration / 2), 1e-12)
+        if sum(map(len, self._points)) >= plan.windows[0]:
+            if len(plan.windows) > 1:
+                self._refit()
+            plan.windows, self._points, self._forces = plan.windows[1:], [], []
+
+    def _refit(self) -> None:
+        points, forces = (torch.cat(each).cpu().double() for each in (self._points, self._forces))
+        skipped = len(points) // 5
+        points, gradients = points[skipped:], self._metric.gradient(forces[skipped:])
+        self._metric = fit_metric(points.flatten(0, 1), gradients.flatten(0, 1))
+        self.plan.duration = _HALF_TURN * max(widest_spread(self._metric.whiten(points)), 0.1)
+
+    def _review(self, outcome: Outcome) -> None:
+        """Decide whether to go on, to stop, or to tune again and start afresh."""
+        plan, count = self.plan, self.count
+        most = max(_FIRST_LOOK, min(_MOST_DRAWS, _MOST_STORED // (CHAINS * self.density.size)))
+        may_restart = plan.restarts < _MOST_RESTARTS and plan.steps < plan.budget / 2
+        if may_restart and outcome.diverging.any():
+            plan.rejection, plan.step_size = plan.rejection / 4, plan.step_size / 2
+            return self._restart(_WINDOWS[-2:])
+        plan.finished = plan.steps >= plan.budget or count >= most
+        if count < plan.next_look or plan.finished:
+            return
+        shortfall = float(self.mixing()[1].shortfall().max())
+        plan.finished = shortfall <= 1 and count >= _LEAST_DRAWS
+        plan.next_look = max(int(count * min(max(1.1 * shortfall, 1.2), 3)), _LEAST_DRAWS)
+        if may_restart and count * shortfall > most:
+            plan.thinning *= 2
+            self._restart((4 * _WINDOWS[-2], _WINDOWS[-1]))
+
+    def _restart(self, windows: tuple[int, ...]) -> None:
+        plan = self.plan
+        plan.windows, plan.next_look, plan.restarts = list(windows), _FIRST_LOOK, plan.restarts + 1
+        self._points, self._outcomes, self._verdict = [], [], None

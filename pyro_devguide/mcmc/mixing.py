@@ -1,0 +1,66 @@
+"""Whether chains agree and have mixed: R-hat and effective sample sizes, from ``arviz-stats``."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LARGEST_R_HAT = 1.01
+LEAST_ESS = 400
+_SUSPECTS = 8  # for each figure
+
+
+class Mixing(NamedTuple):
+    """Rank-normalised figures (Vehtari et al., 2021) for each of some columns."""
+
+    r_hat: np.ndarray
+    ess_bulk: np.ndarray
+    ess_tail: np.ndarray
+
+    @classmethod
+    def of(cls, draws: np.ndarray) -> Mixing:
+        """``draws`` has shape ``(chains, draws, columns)``. A constant's R-hat is NaN."""
+        from arviz_stats.base import array_stats
+
+        columns = np.ascontiguousarray(np.moveaxis(draws, -1, 0), dtype=np.float64)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return cls(
+                array_stats.rhat(columns),
+                array_stats.ess(columns, method="bulk"),
+                array_stats.ess(columns, method="tail", prob=0.05),
+            )
+
+    def shortfall(self) -> np.ndarray:
+        """About how many times as many draws each column needs. At most 1 is enough."""
+        agreement = (self.r_hat - 1) / (LARGEST_R_HAT - 1)
+        needed = np.maximum(agreement, LEAST_ESS / np.minimum(self.ess_bulk, self.ess_tail))
+        return np.nan_to_num(needed, nan=np.inf, posinf=np.inf)
+
+
+def suspects(draws: Tensor) -> Tensor:
+    """The columns of ``(chains, draws, columns)`` that may have mixed worst.
+
+    ``arviz-stats`` takes milliseconds for each column. Here all are ranked at once, by how much
+    the means of stretches of a chain differ: in the bulk, in spread, and in each tail.
+    """
+    chains, count, _ = draws.shape
+    varying = (draws.amax((0, 1)) != draws.amin((0, 1))).nonzero()[:, 0]  # Not a factor's zeros.
+    if len(varying) <= 4 * _SUSPECTS:
+        return varying.cpu() if len(varying) else torch.arange(1, device="cpu")
+    scores = []
+    for part in varying.split(256):
+        columns = draws[..., part].flatten(0, 1).T.float().contiguous()
+        sample = columns[:, :: max(1, columns.shape[1] // 1000)].sort().values
+        low, median, high = (sample[:, int(q * sample.shape[1]), None] for q in (0.05, 0.5, 0.95))
+        bulk = columns.clamp(1.3 * low - 0.3 * median, 1.3 * high - 0.3 * median)
+        series = [bulk, (bulk - median).abs(), (columns <= low).float(), (columns <= high).float()]
+        found = []
+        for each, pieces in zip([*series[:2], *series], (2, 2, 10, 10, 10, 10), strict=True):
+            whole = each.view(len(each), chains, count)[..., : count // pieces * pieces]
+            means = whole.reshape(len(each), chains * pieces, -1).mean(-1)
+            found.append(means.var(-1) / each.var(-1))
+        scores.append(torch.stack(found).nan_to_num(torch.inf))
+    return varying[torch.cat(scores, 1).topk(_SUSPECTS).indices].cpu().unique()
