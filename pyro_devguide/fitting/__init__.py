@@ -1,7 +1,8 @@
 """``fit`` and its result.
 
 `api` ties the parts together. `choice` picks a trainer, the one in `gaussian` where it can; `loop`
-takes its steps until they settle; `diagnostics` checks the guide, and `result` draws from it.
+takes its steps until they settle; `checks` judges the guide, `refine` goes on with chains if
+need be, and `result` draws from either.
 """
 
 from pyro_devguide.errors import FitWarning

@@ -19,11 +19,12 @@ from pyro.optim import PyroOptim
 from pyro_devguide.data.minibatch import source
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.choice import trainer_for
-from pyro_devguide.fitting.diagnostics import diagnose
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.progress import progress_bar
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.refine import Refine, Refinement
 from pyro_devguide.fitting.result import FitResult
+from pyro_devguide.mcmc import Chains
 from pyro_devguide.parallel import ALONE, Sharding
 from pyro_devguide.rng import Streams
 
@@ -44,6 +45,7 @@ def fit(
     particles: int | None = None,
     steps: int | None = None,
     max_steps: int | None = None,
+    refine: Refine = "auto",
     batch_size: int | None = None,
     plate: str | None = None,
     row_args: Collection[int | str] | None = None,
@@ -53,7 +55,7 @@ def fit(
     seed: int | None = 0,
     progress: bool | None = None,
 ) -> FitResult:
-    """Fit a posterior by variational inference, and warn if it should not be trusted.
+    """Fit a posterior by variational inference, and by MCMC if need be. Warn if it is in doubt.
 
     Args:
         model: a Pyro model, called as ``model(*args, **kwargs)``. If the first of ``args`` is a
@@ -65,6 +67,8 @@ def fit(
         particles: draws per step for the default ELBO. By default, as many as are nearly free.
         steps: take exactly this many steps, counting those before ``resume``.
         max_steps: stop here if not converged; 50,000 by default.
+        refine: whether to go on from the guide with MCMC. ``"auto"`` does if the checks fail,
+            unless the fit has its own ``guide``, ``elbo`` or ``steps``, minibatches or networks.
         batch_size: give the model this many rows of its arguments at each step.
         plate: the model's plate over those rows, if it has several that could be.
         row_args: the positions or keywords of the arguments that have one entry a row. By default,
@@ -90,6 +94,8 @@ def fit(
     _check_counts(1, particles=particles, batch_size=batch_size)
     if steps is not None and max_steps is not None:
         raise ValueError("Give steps, which is exact, or max_steps, which is a cap, but not both.")
+    if not isinstance(refine, bool) and refine != "auto":
+        raise ValueError(f'refine must be "auto", True or False, not {refine!r}.')
     if particles is not None and elbo is not None:
         raise ValueError("particles is for the default ELBO. Set num_particles on yours instead.")
     sharding = Sharding.of(shard, row_args)
@@ -105,8 +111,10 @@ def fit(
         if sharding is not None:
             data.sharding = sharding
             sharding.check_same(data.call)
+        # A fit that release 0.1 began goes on in the model's own coordinates.
+        noncentre = state is None or state["trainer"].get("noncentre", False)
         with streams("guide"), team.together():
-            trainer = trainer_for(data, guide, elbo, particles, True)
+            trainer = trainer_for(data, guide, elbo, particles, noncentre)
         try:
             trainer.agree()
             if not trainer.parameters:
@@ -114,25 +122,28 @@ def fit(
             run = Run(trainer, optimizer, streams)
             if state is not None:
                 run.load_state_dict(state)
+            given = {"guide": guide, "elbo": elbo, "steps": steps}
+            own = [name for name, option in given.items() if option is not None]
+            refinement = Refinement(run, refine, own)
             limit = next(count for count in (steps, max_steps, MAX_STEPS) if count is not None)
-            shown = progress if team.leads else False
-            with progress_bar(shown, run.step, steps) as show, _stopping_on_ctrl_c(run):
-                if state is None:
-                    run.begin()
-                run.train(limit, steps is None, [show, *callbacks])
-            state = run.state_dict()
-            run.finish()
-            sampler = trainer.publish()
-            diagnosis = diagnose(run)
+            with progress_bar(progress if team.leads else False, run.step, steps) as show:
+                callbacks = [show, *callbacks]
+                with _stopping_on_ctrl_c(run):
+                    if state is None:
+                        run.begin()
+                    run.train(limit, steps is None, callbacks)
+                run.finish()
+                posterior = refinement.conclude(functools.partial(_sample, run, callbacks))
         finally:
             trainer.close()
 
     options = {"kwargs": kwargs, "guide": guide, "elbo": elbo, "optimizer": optimizer}
     options |= {"particles": particles, "batch_size": batch_size, "plate": plate, "shard": shard}
+    options["refine"] = refine
     again = functools.partial(fit, model, *args, row_args=row_args, progress=progress, **options)
-    if diagnosis.problems:
-        warnings.warn(" ".join(diagnosis.problems), FitWarning, stacklevel=2)
-    return FitResult(run, state, sampler, diagnosis, functools.partial(_go_on, again))
+    if problems := posterior.diagnosis.problems:
+        warnings.warn(" ".join(problems), FitWarning, stacklevel=2)
+    return FitResult(run, posterior, functools.partial(_go_on, again))
 
 
 def load_fit(
@@ -157,6 +168,8 @@ def load_fit(
     state = checkpoint.unpack(path)
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
     options.pop("shard", None)  # No other rank need be there.
+    if options.get("refine") is True:  # With steps given, "auto" only takes up the saved chains.
+        options["refine"] = "auto"
     return fit(model, *args, **options)
 
 
@@ -190,6 +203,11 @@ def _stopping_on_ctrl_c(run: Run) -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _sample(run: Run, callbacks: Sequence[Callback], chains: Chains) -> None:
+    with _stopping_on_ctrl_c(run):
+        run.sample(callbacks, chains)
 
 
 def _go_on(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,12 +15,13 @@ from torch import Tensor
 
 from pyro_devguide.data.sources import data_of
 from pyro_devguide.fitting import plots
-from pyro_devguide.fitting.diagnostics import Diagnosis
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.refine import Posterior
+from pyro_devguide.mcmc.mixing import Mixing
 from pyro_devguide.model.survey import LATENT
 from pyro_devguide.posterior import tables
-from pyro_devguide.posterior.draws import Sampler
+from pyro_devguide.posterior.stored import ChainSampler
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,14 +33,15 @@ class FitResult:
     """A fitted posterior.
 
     Attributes:
+        method: where the draws come from: "variational" for the guide, or "mcmc" for chains.
         guide: the trained guide.
         losses: each step's loss, on the CPU; NaN where the step was skipped.
         steps: the number of steps taken.
         backend: what ran the last of them: "native", "inductor", "cuda-graph", "replay" or "eager".
-        converged: whether the guide had stopped changing.
+        converged: whether the guide had stopped changing or, after sampling, the chains had mixed.
         interrupted: whether Ctrl-C or a callback ended the fit.
         elbo: an estimate of the final ELBO, a lower bound on the log evidence.
-        pareto_k: the tail shape of the importance weights. Below 0.7 the guide covers the
+        pareto_k: the tail shape of the guide's importance weights. Below 0.7 it covers the
             posterior near it. NaN if it could not be computed.
         problems: why the fit is not reliable, and what to try.
 
@@ -48,24 +51,21 @@ class FitResult:
         (torch.Size([100]), torch.Size([100, 3]))
     """
 
-    def __init__(
-        self,
-        run: Run,
-        state: dict[str, Any],
-        sampler: Sampler,
-        diagnosis: Diagnosis,
-        refit: Callable[..., FitResult],
-    ) -> None:
+    def __init__(self, run: Run, posterior: Posterior, refit: Callable[..., FitResult]) -> None:
         self.guide = run.trainer.guide
         self.losses: Tensor = run.losses()
         self.steps: int = run.step
         self.backend: str | None = run.backend
-        self.converged: bool = run.schedule.converged
+        self.converged: bool = posterior.converged
         self.interrupted: bool = run.stopped
-        self.elbo, self.pareto_k, self.problems = diagnosis
-        self._state, self._sampler, self._refit = state, sampler, refit
+        self.elbo, self.pareto_k, self.problems, *_ = posterior.diagnosis
+        self._state, self._sampler, self._refit = run.state_dict(), posterior.sampler, refit
         self._streams, self._calls = run.streams, itertools.count()
         self._store = pyro.get_param_store().get_state()
+
+    @property
+    def method(self) -> str:
+        return "mcmc" if isinstance(self._sampler, ChainSampler) else "variational"
 
     @property
     def reliable(self) -> bool:
@@ -75,8 +75,9 @@ class FitResult:
     def __repr__(self) -> str:
         guide = getattr(self.guide, "__name__", type(self.guide).__name__)
         return (
-            f"FitResult(guide={guide}, steps={self.steps}, elbo={self.elbo:.6g}, "
-            f"converged={self.converged}, pareto_k={self.pareto_k:.2f}, reliable={self.reliable})"
+            f"FitResult(method={self.method}, guide={guide}, steps={self.steps}, "
+            f"elbo={self.elbo:.6g}, converged={self.converged}, pareto_k={self.pareto_k:.2f}, "
+            f"reliable={self.reliable})"
         )
 
     def draws(
@@ -85,6 +86,7 @@ class FitResult:
         """Draw the latent and deterministic sites, each with shape ``(count, *site shape)``.
 
         Each call gives new draws, in a sequence set by the fit's seed, unless ``seed`` is given.
+        Chains have only so many, which come in random order and repeat when they run out.
 
         Args:
             count: How many draws to make.
@@ -143,16 +145,22 @@ class FitResult:
     ) -> pd.DataFrame:
         """A table with the mean, sd and quantiles of each scalar in the posterior.
 
-        It uses 4,000 draws, or fewer for a very large model. See ``to_datatree`` for the labels.
+        It uses 4,000 draws, or fewer for a very large model. After sampling it uses all the
+        chains' draws, and adds ``ess_bulk``, ``ess_tail`` and ``r_hat``. See ``to_datatree`` for
+        the labels.
         """
-        survey = self._sampler.data.survey
+        sampler, survey = self._sampler, self._sampler.data.survey
+        if isinstance(sampler, ChainSampler):
+            values = self._in_chains(sampler, sampler.rows(None), sites)
+            posterior = tables.dataset(values, survey.sites, coords, dims, sampler.chains)
+            return tables.summarise(posterior, quantiles, lambda part: Mixing.of(part)._asdict())
         draws = draws if draws is not None else min(4000, max(200, 2**25 // self._sampler.elements))
         values = self.draws(draws, sites=sites, seed=0)
         return tables.summarise(tables.dataset(values, survey.sites, coords, dims), quantiles)
 
     def to_datatree(
         self,
-        draws: int = 1000,
+        draws: int | None = None,
         *,
         predictive: bool = True,
         coords: tables.Labels | None = None,
@@ -163,26 +171,35 @@ class FitResult:
         Sites ``x_0``, ``x_1``, ... become one variable ``x`` with the dimension ``x_index``.
 
         Args:
+            draws: how many in all. By default 1,000 from a guide, and all that chains have. Chains
+                are thinned evenly, and come with ``sample_stats``.
             predictive: whether to add ``posterior_predictive`` and ``observed_data``.
             coords: labels, by the name of a plate or other dimension.
             dims: by site, names for the dimensions that are not plates.
         """
         import xarray as xr
 
-        survey = self._sampler.data.survey
-        observed = self._sampler.data.reported("observed") if predictive else []
-        values, groups = self.draws(draws, seed=0), {}
+        sampler, survey = self._sampler, self._sampler.data.survey
+        observed = sampler.data.reported("observed") if predictive else []
+        groups, chains, count = {}, 1, 1000 if draws is None else draws
+        _check_count(count)
+        if isinstance(sampler, ChainSampler):
+            rows, chains = sampler.rows(draws), sampler.chains
+            values, count = self._in_chains(sampler, rows), len(rows)
+            groups["sample_stats"] = sampler.sample_stats(rows)
+        else:
+            values = self.draws(count, seed=0)
+        label = functools.partial(tables.dataset, sites=survey.sites, coords=coords, dims=dims)
         if observed:
-            with self._drawing(draws, 1):
-                replicates = self._sampler.replicates(draws, observed, values)
-                observations = self._sampler.observations(observed)
-            groups["posterior_predictive"] = tables.dataset(replicates, survey.sites, coords, dims)
-            groups["observed_data"] = tables.dataset(
-                observations, survey.sites, coords, dims, False
-            )
-        posterior = tables.dataset(values, survey.sites, coords, dims)
+            with self._drawing(count, 1):
+                replicates = sampler.replicates(count, observed, values)
+                observations = sampler.observations(observed)
+            groups["posterior_predictive"] = label(replicates, chains=chains)
+            groups["observed_data"] = label(observations, chains=None)
+        posterior = label(values, chains=chains)
         posterior.attrs.update(
             inference_library="pyro_devguide",
+            method=self.method,
             steps=self.steps,
             elbo=self.elbo,
             pareto_k=self.pareto_k,
@@ -211,6 +228,13 @@ class FitResult:
         """Write the state to a file that loads with ``weights_only=True``."""
         checkpoint.save(self._state, path)
 
+    def _in_chains(
+        self, sampler: ChainSampler, rows: Tensor, sites: Sequence[str] | None = None
+    ) -> dict[str, Tensor]:
+        names = _chosen(sites, sampler.data.reported(*LATENT, "deterministic"))
+        with self._drawing(len(rows), 0):
+            return sampler.at(rows, names)
+
     @contextmanager
     def _own_parameters(self) -> Iterator[None]:
         """Run on this fit's parameters, even if the param store was cleared or reused since."""
@@ -222,11 +246,15 @@ class FitResult:
 
     @contextmanager
     def _drawing(self, count: int, seed: int | None) -> Iterator[None]:
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"The number of draws must be a positive integer, not {count!r}.")
+        _check_count(count)
         position = ("call", next(self._calls)) if seed is None else ("seed", seed)
         with self._own_parameters(), self._streams("draws", *position), torch.no_grad():
             yield
+
+
+def _check_count(count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"The number of draws must be a positive integer, not {count!r}.")
 
 
 def _chosen(wanted: Sequence[str] | None, known: list[str]) -> list[str]:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_devguide.mcmc.hamiltonian import Hamiltonian, Outcome
 from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
-from pyro_devguide.mcmc.mixing import Mixing, suspects
-from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.mcmc.mixing import LARGEST_SD_ERROR, Mixing, sd_errors, suspects
+from pyro_devguide.mcmc.target import Target
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.rng import Streams
 
 CHAINS = 8
 
 _WINDOWS = (20, 20, 30, 50, 20)  # Transitions. Each but the last ends with a new metric.
 _TUNING_BLOCK, _SAMPLING_BLOCK = 5, 25
-_FIRST_LOOK, _LEAST_DRAWS, _MOST_DRAWS = 100, 500, 2500  # for each chain
-_MOST_STORED = 2**25  # numbers
+_FIRST_LOOK, _AMPLE_DRAWS, _MOST_DRAWS = 150, 400, 4000  # for each chain
+_SD_ERROR = 0.04
+_MOST_STORED = 2**24  # numbers
 _MOST_STEPS = 512  # in a trajectory
 _MOST_RESTARTS = 4
 _HALF_TURN = 2.5  # A trajectory's longest time, in sds of the widest direction.
@@ -50,23 +53,25 @@ class Plan:
     finished: bool = False
 
 
+class Verdict(NamedTuple):
+    """The columns of the chains' values that have mixed worst, and their figures."""
+
+    columns: np.ndarray
+    mixing: Mixing
+    sd_errors: np.ndarray
+
+
 class Chains:
-    """Chains on ``density``, which `start` or `load_state_dict` puts in place.
+    """Chains that `start` or `load_state_dict` puts in place. See `Plan` for ``budget``."""
 
-    Args:
-        values: maps points to the values whose mixing is judged, a row for each.
-        budget: the most leapfrog steps that each chain may take.
-    """
-
-    def __init__(
-        self, density: LogDensity, values: Callable[[Tensor], Tensor], streams: Streams, budget: int
-    ) -> None:
-        self.density, self._values, self._streams = density, values, streams
+    def __init__(self, target: Target, streams: Streams, budget: int) -> None:
+        self.target, self.density, self._streams = target, target.density, streams
         self.plan = Plan(budget)
         self._points: list[Tensor] = []  # Blocks, each of shape (draws, chains, size).
         self._forces: list[Tensor] = []
         self._outcomes: list[Outcome] = []
-        self._verdict: tuple[Tensor, Mixing] | None = None
+        self._sites: Values | None = None
+        self._verdict: Verdict | None = None
 
     def start(self, points: Tensor, gradients: Tensor) -> None:
         """Take the first metric from some points with a density, and start at the first few."""
@@ -86,18 +91,32 @@ class Chains:
         """What each draw's transition showed, of shape ``(chains, draws)``."""
         return Outcome._make(torch.cat(each).T for each in zip(*self._outcomes, strict=True))
 
-    def values(self) -> Tensor:
-        points = self.points()
-        return self._values(points.flatten(0, 1)).unflatten(0, points.shape[:2])
+    def sites(self) -> Values:
+        """Each site's draws, of shape ``(chains, draws, *site shape)``."""
+        if self._sites is None:
+            found = self.target.sites(self.points().flatten(0, 1))
+            self._sites = {name: each.unflatten(0, (CHAINS, -1)) for name, each in found.items()}
+        return self._sites
 
-    def mixing(self) -> tuple[Tensor, Mixing]:
-        """The columns of `values` that have mixed worst, and their figures."""
+    def values(self) -> Tensor:
+        """The same as one tensor, of shape ``(chains, draws, columns)``."""
+        place = self.density.device, self.density.dtype
+        return torch.cat([v.reshape(*v.shape[:2], -1).to(*place) for v in self.sites().values()], -1)
+
+    def verdict(self) -> Verdict:
         if self._verdict is None:
-            values = self.values()
-            columns = suspects(values)
-            chosen = values[..., columns.to(values.device)]
-            self._verdict = columns, Mixing.of(chosen.cpu().double().numpy())
+            values, effects = self.values(), self.target.effects()
+            columns = suspects(values, effects).to(values.device)
+            draws = values[..., columns].cpu().double().numpy()
+            errors = sd_errors(draws) * effects[columns].cpu().numpy()
+            self._verdict = Verdict(columns.cpu().numpy(), Mixing.of(draws), errors)
         return self._verdict
+
+    def renew(self, budget: int) -> None:
+        """Let chains that ran out of steps before they had mixed take as many again."""
+        plan = self.plan
+        if plan.finished and self.verdict().mixing.shortfall().max() > 1:
+            plan.budget, plan.finished = plan.steps + budget, False
 
     @torch.no_grad()
     def advance(self) -> None:
@@ -111,7 +130,7 @@ class Chains:
                 points.append(kernel.position)
                 forces += [kernel.force] * bool(plan.windows)
         outcome = Outcome._make(map(torch.stack, zip(*outcomes, strict=True)))
-        self._position, self._verdict = kernel.position, None
+        self._position, self._sites, self._verdict = kernel.position, None, None
         self._points.append(torch.stack(points))
         if plan.windows:
             self._forces.append(torch.stack(forces))
@@ -123,6 +142,7 @@ class Chains:
     def state_dict(self) -> dict[str, Any]:
         return {
             "plan": dataclasses.asdict(self.plan),
+            "coordinates": dict(self.target.unpacker.named_buffers()),
             "metric": list(self._metric),
             "position": self._position,
             "points": self._points,
@@ -133,6 +153,8 @@ class Chains:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         device, dtype = self.density.device, self.density.dtype
         self.plan, self._metric = Plan(**state["plan"]), Metric(*state["metric"])
+        for name, buffer in self.target.unpacker.named_buffers():
+            buffer.copy_(state["coordinates"][name])
         self._position = state["position"].to(device, dtype)
         self._points = [block.to(device, dtype) for block in state["points"]]
         self._forces = [block.to(device, dtype) for block in state["forces"]]
@@ -143,7 +165,7 @@ class Chains:
 
     @cached_property
     def _kernel(self) -> Hamiltonian:
-        return Hamiltonian(self.density, self._position)
+        return Hamiltonian(self.target, self._position)
 
     def _draw(self) -> Outcome:
         """One stored draw. It diverges if any of the transitions that thinning drops did."""
@@ -187,22 +209,36 @@ class Chains:
     def _review(self, outcome: Outcome) -> None:
         """Decide whether to go on, to stop, or to tune again and start afresh."""
         plan, count = self.plan, self.count
-        most = max(_FIRST_LOOK, min(_MOST_DRAWS, _MOST_STORED // (CHAINS * self.density.size)))
         may_restart = plan.restarts < _MOST_RESTARTS and plan.steps < plan.budget / 2
         if may_restart and outcome.diverging.any():
-            plan.rejection, plan.step_size = plan.rejection / 4, plan.step_size / 2
-            return self._restart(_WINDOWS[-2:])
-        plan.finished = plan.steps >= plan.budget or count >= most
-        if count < plan.next_look or plan.finished:
-            return
-        shortfall = float(self.mixing()[1].shortfall().max())
-        plan.finished = shortfall <= 1 and count >= _LEAST_DRAWS
-        plan.next_look = max(int(count * min(max(1.1 * shortfall, 1.2), 3)), _LEAST_DRAWS)
-        if may_restart and count * shortfall > most:
-            plan.thinning *= 2
-            self._restart((4 * _WINDOWS[-2], _WINDOWS[-1]))
+            plan.rejection, plan.step_size = plan.rejection / 3, plan.step_size / 2
+            return self._restart()
+        plan.finished = plan.steps >= plan.budget
+        at_leisure = plan.steps < plan.budget / 4
+        if count >= max(plan.next_look, _AMPLE_DRAWS * (plan.steps < plan.budget / 10)):
+            _, mixing, errors = self.verdict()
+            shortfall = float(mixing.shortfall().max())
+            # An sd that rests on rare draws is worth some more steps, though it may never settle.
+            aim = _SD_ERROR if at_leisure else LARGEST_SD_ERROR
+            if plan.steps < plan.budget / 2:
+                shortfall = max(shortfall, float(errors.max() / aim) ** 2)
+            plan.finished |= shortfall <= 1
+            plan.next_look = int(count * min(max(1.1 * shortfall, 1.2), 2.5))
+        most = max(2 * _FIRST_LOOK, min(_MOST_DRAWS, _MOST_STORED // (CHAINS * self.density.size)))
+        if count >= most and not plan.finished:
+            self._thin()
 
-    def _restart(self, windows: tuple[int, ...]) -> None:
+    def _thin(self) -> None:
+        """Keep every other draw, from now on too."""
+        outcomes, pairs = Outcome._make(each.T for each in self.outcomes()), self.count // 2
+        diverging = outcomes.diverging[-2 * pairs :].unflatten(0, (pairs, 2)).any(1)
+        kept = slice(self.count % 2 + 1, None, 2)
+        self._outcomes = [Outcome._make(t[kept] for t in outcomes)._replace(diverging=diverging)]
+        self._points, self._sites, self._verdict = [torch.cat(self._points)[kept]], None, None
+        self.plan.thinning, self.plan.next_look = 2 * self.plan.thinning, self.plan.next_look // 2
+
+    def _restart(self) -> None:
         plan = self.plan
-        plan.windows, plan.next_look, plan.restarts = list(windows), _FIRST_LOOK, plan.restarts + 1
-        self._points, self._outcomes, self._verdict = [], [], None
+        plan.windows, plan.next_look, plan.thinning = list(_WINDOWS[-2:]), _FIRST_LOOK, 1
+        plan.restarts += 1
+        self._points, self._outcomes = [], []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.mcmc.metric import Metric
-from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.mcmc.target import Target
 
 _DIVERGENCE = 1000.0  # nats of error in the energy
 
@@ -65,12 +65,12 @@ def leapfrog(value_and_grad: Callable, state: Sequence[Tensor]) -> Sequence[Tens
 class Hamiltonian:
     """The chains' current points, and the means to move them."""
 
-    def __init__(self, density: LogDensity, points: Tensor) -> None:
+    def __init__(self, target: Target, points: Tensor) -> None:
         rows, column = torch.zeros_like(points), torch.zeros_like(points[:, 0])
         fields = points, rows, rows, column, column, column > 0, column, column
         self._phase = Phase(*(field.clone() for field in fields))
         self.metric = Metric.identity(points[0])
-        self._leapfrog = density._iteration(leapfrog, [*self._phase, *self.metric])
+        self._leapfrog = target.iteration(leapfrog, [*self._phase, *self.metric])
         self.place(points, self.metric)
 
     def place(self, points: Tensor, metric: Metric) -> None:

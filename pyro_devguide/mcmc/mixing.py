@@ -10,15 +10,16 @@ from torch import Tensor
 
 LARGEST_R_HAT = 1.01
 LEAST_ESS = 400
-_SUSPECTS = 8  # for each figure
+LARGEST_SD_ERROR = 0.075
+_SUSPECTS = 4  # for each of seven scores
 
 
 class Mixing(NamedTuple):
     """Rank-normalised figures (Vehtari et al., 2021) for each of some columns."""
 
-    r_hat: np.ndarray
     ess_bulk: np.ndarray
     ess_tail: np.ndarray
+    r_hat: np.ndarray
 
     @classmethod
     def of(cls, draws: np.ndarray) -> Mixing:
@@ -28,9 +29,9 @@ class Mixing(NamedTuple):
         columns = np.ascontiguousarray(np.moveaxis(draws, -1, 0), dtype=np.float64)
         with np.errstate(invalid="ignore", divide="ignore"):
             return cls(
-                array_stats.rhat(columns),
                 array_stats.ess(columns, method="bulk"),
                 array_stats.ess(columns, method="tail", prob=0.05),
+                array_stats.rhat(columns),
             )
 
     def shortfall(self) -> np.ndarray:
@@ -40,15 +41,25 @@ class Mixing(NamedTuple):
         return np.nan_to_num(needed, nan=np.inf, posinf=np.inf)
 
 
-def suspects(draws: Tensor) -> Tensor:
+def sd_errors(draws: np.ndarray) -> np.ndarray:
+    """The Monte Carlo error of each column's sd, as a share of it."""
+    from arviz_stats.base import array_stats
+
+    columns = np.moveaxis(draws, -1, 0)
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        return np.nan_to_num(array_stats.mcse(columns, method="sd") / columns.std((1, 2)))
+
+
+def suspects(draws: Tensor, effects: Tensor) -> Tensor:
     """The columns of ``(chains, draws, columns)`` that may have mixed worst.
 
     ``arviz-stats`` takes milliseconds for each column. Here all are ranked at once, by how much
-    the means of stretches of a chain differ: in the bulk, in spread, and in each tail.
+    the means of stretches of a chain differ: in the bulk, in spread, and in each tail. Those
+    that are ``effects`` are also ranked by their kurtosis.
     """
     chains, count, _ = draws.shape
     varying = (draws.amax((0, 1)) != draws.amin((0, 1))).nonzero()[:, 0]  # Not a factor's zeros.
-    if len(varying) <= 4 * _SUSPECTS:
+    if len(varying) <= 8 * _SUSPECTS:
         return varying.cpu() if len(varying) else torch.arange(1, device="cpu")
     scores = []
     for part in varying.split(256):
@@ -62,5 +73,7 @@ def suspects(draws: Tensor) -> Tensor:
             whole = each.view(len(each), chains, count)[..., : count // pieces * pieces]
             means = whole.reshape(len(each), chains * pieces, -1).mean(-1)
             found.append(means.var(-1) / each.var(-1))
+        standard = (columns - median) / columns.std(-1, keepdim=True)
+        found.append(standard.square().square().mean(-1).where(effects[part], 0.0))
         scores.append(torch.stack(found).nan_to_num(torch.inf))
     return varying[torch.cat(scores, 1).topk(_SUSPECTS).indices].cpu().unique()

@@ -9,12 +9,14 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.distributions import ImproperUniform
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.autoguide.utils import helpful_support_errors
 from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide import _pyro
 from pyro_devguide.model.supports import round_into
+from pyro_devguide.model.survey import bare, init_to_origin
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
 
@@ -41,7 +43,13 @@ def initial_value(init_fn: Callable[[Any], Any], msg: Any) -> tuple[torch.Tensor
     prior, place = msg["fn"], place_of_prior(msg["fn"])
     with torch.no_grad(), helpful_support_errors(msg), _quiet_sampler(prior):
         # Most samplers have no half-precision kernel.
-        given = init_fn({**msg, "fn": widened(prior)} if is_half(place.dtype) else msg)
+        site = {**msg, "fn": widened(prior)} if is_half(place.dtype) else msg
+        try:
+            given = init_fn(site)
+        except NotImplementedError:
+            if not isinstance(bare(prior), ImproperUniform):
+                raise
+            given = init_to_origin(site)  # A flat prior has no draws.
     if not isinstance(given, (torch.Tensor, float, int)):
         raise ValueError(
             f"init_loc_fn must return a tensor, but gave {given!r} for site {msg['name']!r}"

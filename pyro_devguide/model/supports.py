@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -17,10 +18,15 @@ _DEFINITE = (type(constraints.positive_definite), type(constraints.positive_semi
 
 
 def core(support: Any) -> Any:
-    """A support without its ``independent`` wrappers."""
-    while isinstance(support, constraints.independent):
+    """A support without its ``independent`` wrappers. A mixture's is its components'."""
+    while isinstance(support, constraints.independent | constraints.MixtureSameFamilyConstraint):
         support = support.base_constraint
     return support
+
+
+def is_half_line(support: Any) -> bool:
+    """Whether a support has a lower bound and no upper one, as a scale's has."""
+    return hasattr(core(support), "lower_bound") and not hasattr(core(support), "upper_bound")
 
 
 def has_bounds(support: Constraint | None) -> bool:
@@ -46,16 +52,27 @@ def snapshot(support: Any, place: Place) -> Any:
 
 
 def bijection(support: Constraint) -> Transform:
-    """Torch's ``biject_to``, extended to the matrix supports that it leaves out."""
+    """Torch's ``biject_to``, extended to the mixtures and matrices that it leaves out."""
     try:
         return biject_to(support)
     except NotImplementedError:
         inner = core(support)
-        if not isinstance(inner, (*_DEFINITE, type(constraints.lower_cholesky))):
+        is_matrix = isinstance(inner, (*_DEFINITE, type(constraints.lower_cholesky)))
+        if inner is support and not is_matrix:
             raise
-    transform = _CholeskyEntries(squared=isinstance(inner, _DEFINITE))
+    squared = isinstance(inner, _DEFINITE)
+    transform = _CholeskyEntries(squared) if is_matrix else biject_to(_covering(inner))
     extra_dims = support.event_dim - inner.event_dim
     return IndependentTransform(transform, extra_dims) if extra_dims else transform
+
+
+def _covering(components: Any) -> Any:
+    """The smallest interval that holds those of a mixture's components."""
+    hull = copy.copy(components)
+    for name, extreme in (("lower_bound", torch.amin), ("upper_bound", torch.amax)):
+        if isinstance(bound := getattr(components, name, None), torch.Tensor) and bound.dim():
+            setattr(hull, name, extreme(bound, -1))
+    return hull
 
 
 def is_elementwise(transform: Transform) -> bool:

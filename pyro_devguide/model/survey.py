@@ -11,15 +11,18 @@ from functools import cached_property
 from numbers import Number
 from typing import Any, Literal
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Unit
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Independent, VonMises
 
 from pyro_devguide.calls import Program
 from pyro_devguide.model.masks import Mask
@@ -65,6 +68,12 @@ class TracedSite:
     plates: tuple[CondIndepStackFrame, ...] = ()
     scaled: bool = False
     masked: bool = False
+    family: type = object
+    """The class of its distribution."""
+
+    @property
+    def is_angle(self) -> bool:
+        return issubclass(self.family, VonMises)
 
     def axis(self, plate: CondIndepStackFrame) -> int | None:
         """The negative dimension of the value that runs over ``plate``, if it has one."""
@@ -119,6 +128,7 @@ class Surveyor(Messenger):
             plates=tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized),
             scaled=isinstance(msg["scale"], Tensor) or msg["scale"] != 1,
             masked=Mask.of(msg) is not None,
+            family=type(bare(msg["fn"])),
         )
 
     def _pyro_post_param(self, msg: Any) -> None:
@@ -167,6 +177,11 @@ class Survey:
         """How many numbers the sites of some kinds hold."""
         return sum(math.prod(self.sites[name].shape) for name in self.names(*kinds))
 
+    def owners(self, names: Sequence[str]) -> np.ndarray:
+        """The site of each entry, where the values of ``names`` lie end to end."""
+        sizes = [self.sites[name].shape.numel() for name in names]
+        return np.repeat(np.array(names, dtype=object), sizes)
+
     def plates(self, *kinds: Kind) -> dict[str, CondIndepStackFrame]:
         """The vectorised plates around the sites of some kinds, or around any."""
         sites = (site for site in self.sites.values() if not kinds or site.kind in kinds)
@@ -191,6 +206,13 @@ def init_to_origin(site: Any) -> Tensor:
     floats = (tensor for tensor in tensors_in(fn) if tensor.is_floating_point())
     like = next(floats, torch.zeros(()))
     return transform(like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
+
+
+def bare(prior: Any) -> Any:
+    """A distribution without the wrappers that only change its shape."""
+    while isinstance(prior, Independent | ExpandedDistribution):
+        prior = prior.base_dist
+    return prior
 
 
 def kind_of(site: Any) -> Kind:

@@ -16,7 +16,7 @@ The map is one to one for any :math:`q` and :math:`a`, so a poor choice costs sp
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Set
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -24,16 +24,17 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch import distributions as td
-from torch.nn.functional import logsigmoid
 
 from pyro_devguide.model.dry_run import Done, PlacedCall
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.initial import is_enumerated
 from pyro_devguide.model.layout import Layout
-from pyro_devguide.model.supports import bijection, round_into
+from pyro_devguide.model.supports import bijection, is_half_line, round_into
+from pyro_devguide.model.survey import Survey, bare
 
 _LOCATION_SCALE = (td.Normal, td.LogNormal, td.StudentT, td.Cauchy, td.Laplace, td.Gumbel)
 _LOCATION_SCALE += (dist.Logistic, dist.SoftLaplace)  # type: ignore[assignment]
+_FEW = 4
 
 
 class Entries(NamedTuple):
@@ -42,29 +43,34 @@ class Entries(NamedTuple):
     value: Tensor
     loc: Tensor
     scale: Tensor
-    log_jacobian: Tensor
+    unit: Tensor
+    """How far the value moves for a unit of its coordinate."""
 
 
 class Coordinates(torch.nn.Module):
     """``precision`` and ``anchor`` are :math:`q` and :math:`a`, laid out like the latent vector.
 
-    An angle has no funnel, but its density repeats for ever. It gets the turn around its anchor.
+    Where ``power`` is not zero, the precisions grow as that power of an entry of ``noises``. An
+    angle has no funnel, but its density repeats for ever. It gets the turn around its anchor.
     """
 
     precision: Tensor
     anchor: Tensor
+    power: Tensor
 
-    def __init__(self, scaled: Iterable[str], angles: Iterable[str], like: Tensor) -> None:
+    def __init__(self, scaled: Set[str], angles: Set[str], noises: Set[str], like: Tensor) -> None:
         super().__init__()
         self.scaled, self.angles = frozenset(scaled), frozenset(angles)
-        self.register_buffer("precision", torch.zeros_like(like))
-        self.register_buffer("anchor", torch.zeros_like(like))
+        self.noises = sorted(noises)
+        for name in ("precision", "anchor", "power"):
+            self.register_buffer(name, torch.zeros_like(like))
 
     @classmethod
-    def of(cls, call: PlacedCall, layout: Layout, among: Collection[str]) -> Coordinates | None:
+    def of(cls, call: PlacedCall, layout: Layout, survey: Survey) -> Coordinates | None:
         """Coordinates for the angles, and the sites whose scale follows other latent sites."""
         start = layout.flatten({name: site.initial for name, site in layout.sites.items()})
         start = start.detach().nan_to_num(0.0, 0.0, 0.0)
+        among = {name for name in layout.sites if not survey.sites[name].masked}
 
         def priors(point: Tensor) -> dict[str, Any]:
             reader = _Reader(layout, layout.split(point), among)
@@ -76,11 +82,15 @@ class Coordinates(torch.nn.Module):
             return {n for n, (a, b) in pairs.items() if a is not None and not torch.equal(a, b)}
 
         here = priors(start)
-        angles = [name for name, prior in here.items() if isinstance(prior, td.VonMises)]
+        angles = {name for name in among if survey.sites[name].is_angle}
         scaled = differing(here, priors(start + 0.1 * torch.rand_like(start)))
         if scaled:  # Not those that follow the model's own noise, such as dropout's.
             scaled -= differing(here, priors(start))
-        return cls(scaled, angles, start) if scaled or angles else None
+        # Only as many effects as there are observations can leave their noise near zero.
+        saturated = sum(survey.sites[n].shape.numel() for n in scaled) >= survey.size("observed")
+        few = (n for n in among - scaled if saturated and survey.sites[n].shape.numel() <= _FEW)
+        noises = sorted(name for name in few if is_half_line(layout.sites[name].support))[:_FEW]
+        return cls(scaled, angles, set(noises), start) if scaled or angles else None
 
     def follow(self, call: PlacedCall, layout: Layout, free: Values) -> dict[str, Entries]:
         """Run the model as far as the last site that changes, given each site's coordinates."""
@@ -94,13 +104,6 @@ def standardise(entries: Entries, precision: Tensor, anchor: Tensor) -> tuple[Te
     share = 1 / (1 + precision * entries.scale.square())
     unit = entries.scale * share.sqrt()
     return (entries.value - share * entries.loc - (1 - share) * anchor) / unit, unit
-
-
-def bare(prior: Any) -> Any:
-    """A distribution without the wrappers that only change its shape."""
-    while isinstance(prior, td.Independent | dist.torch_distribution.ExpandedDistribution):
-        prior = prior.base_dist
-    return prior
 
 
 def _location_and_scale(prior: Any) -> tuple[Tensor, Tensor] | None:
@@ -142,14 +145,14 @@ def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> 
         right = (own - (1 - share) * loc)[..., None]
         noise = torch.linalg.solve_triangular(system, right, upper=False)
         loc = loc + (below * noise.mT).sum(-1)
-    return Entries(share * loc + own, loc, scale, unit.log())
+    return Entries(share * loc + own, loc, scale, unit)
 
 
 def _on_circle(free: Tensor, anchor: Tensor) -> Entries:
     turned = anchor + 2 * math.pi * free.sigmoid()
     angle = turned - 2 * math.pi * (turned.detach() / (2 * math.pi)).floor() - math.pi
-    log_jacobian = math.log(2 * math.pi) + logsigmoid(free) + logsigmoid(-free)
-    return Entries(angle, anchor, torch.ones_like(anchor), log_jacobian)
+    unit = 2 * math.pi * free.sigmoid() * (-free).sigmoid()
+    return Entries(angle, anchor, torch.ones_like(anchor), unit)
 
 
 class _Reader(Messenger):
@@ -184,14 +187,20 @@ class _Follower(_Reader):
         self.precisions = layout.split(coordinates.precision)
         self.anchors = layout.split(coordinates.anchor)
         self.entries: dict[str, Entries] = {}
+        powers = layout.split(coordinates.power) if coordinates.noises else {}
+        terms = [(free[n] * powers[n]).reshape(-1, powers[n].numel()) for n in coordinates.noises]
+        self.gain = torch.cat(terms, -1).sum(-1).exp() if terms else None  # for each particle
 
     def _unconstrained(self, name: str) -> Tensor:
         if name not in self.wanted:
             return self.free[name]
-        free, anchor = self.free[name], self.anchors[name]
+        free, precision, anchor = self.free[name], self.precisions[name], self.anchors[name]
+        if self.gain is not None:
+            leading = free.shape[: free.dim() - anchor.dim()]
+            precision = precision * self.gain.reshape(leading + (1,) * anchor.dim())
         self.entries[name] = entries = (
             _on_circle(free, anchor)
             if name in self.angles
-            else _noncentred(self.priors[name], free, self.precisions[name], anchor)
+            else _noncentred(self.priors[name], free, precision, anchor)
         )
         return entries.value

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 import torch
@@ -27,9 +27,6 @@ from pyro_devguide.posterior.padding import padded
 from pyro_devguide.posterior.unpacker import Unpacker
 from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, Vectorized, elements_saved, voided
 from pyro_devguide.rng import Streams, borrowed_generators
-
-if TYPE_CHECKING:
-    from pyro_devguide.capture.gradient import Iteration, Update
 
 _MOST_CAPTURES = 8
 
@@ -137,15 +134,6 @@ class LogDensity:
         """
         self._follow_changes()
         return self._unpacker.unconstrain(sites, self._data.call)
-
-    def _iteration(self, update: Update, state: Sequence[Tensor]) -> Iteration:
-        """Capture a sampler's step with the density in it. The state begins with the points."""
-        from pyro_devguide.capture.gradient import Iteration
-
-        function = self._runs.prepare([state[0][0]])
-        if function is None:
-            raise ValueError(f"The model cannot be captured, because {self._runs.obstacle}.")
-        return Iteration(function, update, state)
 
     def _trace(self) -> None:
         """Run the model, to lay out its sites and to find what Python state it depends on."""

@@ -35,9 +35,9 @@ class Noncentred(guides.AutoContinuous):
         if changed := self.follow(unconstrained, args, kwargs):
             zero = next(iter(unconstrained.values())).new_zeros(())
             more["densities"] = densities = dict.fromkeys(unconstrained, zero)
-            for name, (value, _, _, log_jacobian) in changed.items():
+            for name, (value, _, _, unit) in changed.items():
                 event_dim = self._layout.sites[name].event_dim
-                densities[name] = -sum_rightmost(log_jacobian.expand(value.shape), event_dim)
+                densities[name] = -sum_rightmost(unit.log().expand(value.shape), event_dim)
             unconstrained = unconstrained | {name: each.value for name, each in changed.items()}
         return super()._emit_rows(unconstrained, plates, args, kwargs, **more)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -53,11 +53,12 @@ def dataset(
     sites: Mapping[str, TracedSite],
     coords: Labels | None,
     dims: Mapping[str, Sequence[str]] | None,
-    drawn: bool = True,
+    chains: int | None = 1,
 ) -> xr.Dataset:
-    """Name the dimensions of ``values``, whose first runs over draws if they were ``drawn``."""
+    """Name the dimensions of ``values``, whose first runs over the draws of ``chains``, if any."""
     import xarray as xr
 
+    drawn = chains is not None
     groups = group_sites(
         {
             name: (v.shape, sites[name].plates and _plate_names(sites[name]))
@@ -82,9 +83,11 @@ def dataset(
             while names[axis] in reserved or sizes.setdefault(names[axis], size) != size:
                 names[axis] += "_"
             labels.setdefault(names[axis], range(size))
-        variables[name] = ([*_DRAW_DIMS, *names], array[None]) if drawn else (names, array)
-        if drawn:
-            labels.update(chain=[0], draw=range(lead[0]))
+        if chains is not None:
+            names = [*_DRAW_DIMS, *names]
+            array = array.reshape(chains, lead[0] // chains, *array.shape[1:])
+            labels.update(chain=range(chains), draw=range(array.shape[1]))
+        variables[name] = names, array
 
     for dim, given in (coords or {}).items():
         if dim in sizes and len(given) != sizes[dim]:
@@ -106,12 +109,20 @@ def without_slashes(data: xr.Dataset) -> xr.Dataset:
     return data.rename(renamed) if renamed else data
 
 
-def summarise(posterior: xr.Dataset, quantiles: Sequence[float]) -> pd.DataFrame:
-    """One row for each scalar, named like ``slope[height]``."""
+def summarise(
+    posterior: xr.Dataset,
+    quantiles: Sequence[float],
+    more: Callable[[np.ndarray], Mapping[str, np.ndarray]] = lambda draws: {},
+) -> pd.DataFrame:
+    """One row for each scalar, named like ``slope[height]``.
+
+    ``more`` gives further columns by name, from draws of shape ``(chains, draws, scalars)``.
+    """
     import pandas as pd
 
     rows: list[str] = []
-    blocks = [np.zeros((0, 2 + len(quantiles)))]
+    blocks = []
+    extra: Mapping[str, np.ndarray] = {}
     for name, variable in posterior.variables.items():
         if name in posterior.coords:
             continue
@@ -119,14 +130,17 @@ def summarise(posterior: xr.Dataset, quantiles: Sequence[float]) -> pd.DataFrame
         rows += [
             f"{name}[{', '.join(key)}]" if key else str(name) for key in itertools.product(*labels)
         ]
-        draws = variable.values.reshape(variable.shape[1], -1)
+        draws = variable.values.reshape(variable.shape[0] * variable.shape[1], -1)
         for start in range(0, draws.shape[1], 1024):
             part = np.ascontiguousarray(draws[:, start : start + 1024].T, dtype=np.float64)
             with np.errstate(invalid="ignore", over="ignore"):
                 moments = [part.mean(1), part.std(1, ddof=min(1, len(draws) - 1))]
-                blocks.append(np.stack([*moments, *np.quantile(part, quantiles, axis=1)], 1))
-    columns = ["mean", "sd", *(f"{100 * level:g}%" for level in quantiles)]
-    return pd.DataFrame(np.concatenate(blocks), pd.Index(rows, name="site"), columns)
+                levels = np.quantile(part, quantiles, axis=1)
+            extra = more(part.T.reshape(*variable.shape[:2], -1))
+            blocks.append(np.stack([*moments, *levels, *extra.values()], 1))
+    columns = ["mean", "sd", *(f"{100 * level:g}%" for level in quantiles), *extra]
+    table = np.concatenate([np.zeros((0, len(columns))), *blocks])
+    return pd.DataFrame(table, pd.Index(rows, name="site"), columns)
 
 
 def _plate_names(site: TracedSite) -> tuple[str, ...]:

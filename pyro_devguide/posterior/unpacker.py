@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -66,10 +67,8 @@ class Unpacker(Noncentred):
 
     def noncentre(self, data: Data) -> None:
         """Take up non-centred coordinates, if any site needs them."""
-        sites = data.survey.sites
-        among = {name for name in self._layout.sites if not sites[name].masked}
         with suppress(*INVALID), torch.no_grad():
-            if found := Coordinates.of(self._call_of(*data.call), self._layout, among):
+            if found := Coordinates.of(self._call_of(*data.call), self._layout, data.survey):
                 self.adopt(found, data.call)
 
     def mask(self, names: Collection[str]) -> Tensor:
@@ -77,6 +76,11 @@ class Unpacker(Noncentred):
         sites = self._layout.sites.items()
         flags = {name: torch.full_like(site.initial, name in names) for name, site in sites}
         return self._layout.flatten(flags) > 0
+
+    def owners(self) -> np.ndarray:
+        """The site of each entry of the vector."""
+        sizes = [site.initial.numel() for site in self._layout.sites.values()]
+        return np.repeat(np.array([*self._layout.sites], dtype=object), sizes)
 
     def entries(self, point: Tensor, call: Call) -> Entries:
         """What the coordinates make of a point, as vectors. Other sites' entries mean nothing."""

@@ -6,11 +6,14 @@ integrated out, so a search no longer runs down the funnel.
 
 from __future__ import annotations
 
+import itertools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyro_devguide.fitting.gaussian.curvature import scales_at
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.start import Search
 from pyro_devguide.posterior.coordinates import Coordinates, Entries, standardise
@@ -19,73 +22,119 @@ _MOST_TURNS = 6
 _PROBES = 32
 _SETTLED = 0.15  # The root mean square change in the log of an entry's unit.
 _FARTHEST_ANCHOR = 4.0  # In sds of the observation that it stands for.
+_POWERS = (-2.0, -1.0, 1.0)  # A precision is one of these powers of an sd, variance or precision.
+_SHARPENING = 8.0  # The log of a gain in precision that drowns all other information.
+
+
+class Move(NamedTuple):
+    """A point in new coordinates, and the factor by which its distances have grown."""
+
+    point: Tensor
+    growth: Tensor
 
 
 def choose_coordinates(density: TrainingDensity, search: Search, guesses: Tensor) -> Tensor:
     """Set the density's coordinates, and return the point with the best ELBO that was seen."""
     coordinates: Coordinates = density.unpacker.coordinates
     gaussian, points = search.gaussian, guesses
+    changed = density.unpacker.mask(coordinates.scaled | coordinates.angles)
     best, best_elbo = (_copy(coordinates), guesses[0]), -math.inf
     for _ in range(_MOST_TURNS):
         elbo = search.approach(points)
-        if not elbo > best_elbo - 20:
+        gain, best_elbo = elbo - best_elbo, max(elbo, best_elbo)
+        if not gain > -3:
             break
-        point, change = _update(density, gaussian.anchor.loc, gaussian.sds().detach())
-        gained, best_elbo = elbo - best_elbo, max(elbo, best_elbo)
-        best, points = (_copy(coordinates), point) if gained > -3 else best, point[None]
-        gaussian.move_to(gaussian.anchor._replace(loc=point))
-        if change < _SETTLED and gained < 3:
+        point, growth = _update(density, gaussian.anchor.loc, gaussian.sds().detach())
+        best, points = (_copy(coordinates), point), point[None]
+        gaussian.move_to(gaussian.approximate(point, gaussian.sds().detach() * growth))
+        if gain < 3 and growth[changed].log().square().mean() < _SETTLED**2:
             break
     coordinates.load_state_dict(best[0])
     return best[1]
 
 
+def recentre(density: TrainingDensity, points: Tensor) -> Tensor:
+    """Choose the coordinates again, for a trained guide's draws. Return about the same points."""
+    centre = points.mean(0)
+    sds = scales_at(density.value_and_grad, centre[None])[0].minimum(points.std(0))
+    move = _update(density, centre, sds)
+    if density.unpacker.coordinates.noises:
+        move = _follow_noise(density, move, sds * move.growth)
+    return move.point + (points - centre) * move.growth
+
+
 @torch.no_grad()
-def _update(density: TrainingDensity, point: Tensor, sds: Tensor) -> tuple[Tensor, float]:
-    """Match each entry's normal observation to the slope and curvature of the density.
+def _update(density: TrainingDensity, point: Tensor, sds: Tensor) -> Move:
+    unpacker = density.unpacker
+    coordinates: Coordinates = unpacker.coordinates
+    entries = unpacker.entries(point, density.data.call)
+    precision, anchor = _observations(density, point, sds, entries, _FARTHEST_ANCHOR)
+    move = _move(density, point, entries, precision, anchor)
+    angles = unpacker.mask(coordinates.angles)
+    coordinates.anchor.copy_(entries.value.where(angles, coordinates.anchor))
+    # Near the cut in the circle, an angle's coordinate had been stretched.
+    return Move(move.point * ~angles, (1 / (point / 2).cosh() ** 2).where(angles, move.growth))
 
-    Returns the same point in the new coordinates, and how much they changed.
-    """
-    coordinates: Coordinates = density.unpacker.coordinates
-    scaled, angles = map(density.unpacker.mask, (coordinates.scaled, coordinates.angles))
-    entries = density.unpacker.entries(point, density.data.call)
-    _, unit = standardise(entries, coordinates.precision, coordinates.anchor)
 
+def _observations(
+    density: TrainingDensity, point: Tensor, sds: Tensor, entries: Entries, reach: float
+) -> tuple[Tensor, Tensor]:
+    """For each entry, the normal observation that has the density's slope and curvature."""
+    scaled = density.unpacker.mask(density.unpacker.coordinates.scaled)
     # The other sites stay put. Random probes average out the coupling between many entries.
-    if scaled.sum() <= 4 * _PROBES:
+    if 0 < scaled.sum() <= 2 * _PROBES:
         signs = (torch.arange(len(point), device=point.device) == scaled.nonzero()).to(point)
     else:
         signs = torch.randn_like(point.expand(_PROBES, -1)).sign() * scaled
-    values, gradients = density.value_and_grad(torch.cat([point + signs * sds, point - signs * sds]))
+    probes = torch.cat([point + signs * sds, point - signs * sds])
+    values, gradients = density.value_and_grad(probes)
     signs = signs * values.isfinite().view(2, -1, 1).all(0)
     (ahead, behind), counts = gradients.chunk(2), signs.abs().sum(0)
-    curvature = ((behind - ahead) * signs).sum(0) / (2 * counts * sds * unit.square())
-    slope = ((ahead + behind) * signs.abs()).sum(0) / (2 * counts * unit)
+    curvature = ((behind - ahead) * signs).sum(0) / (2 * counts * sds * entries.unit.square())
+    slope = ((ahead + behind) * signs.abs()).sum(0) / (2 * counts * entries.unit)
 
     precision = (curvature - entries.scale**-2).clamp(min=0)
     pull = slope + (entries.value - entries.loc) / entries.scale.square()
-    offset = (pull / precision.sqrt()).clamp(-_FARTHEST_ANCHOR, _FARTHEST_ANCHOR) / precision.sqrt()
-    anchor = entries.value + offset.nan_to_num(0.0, 0.0, 0.0)
-    return _move(coordinates, entries, point, unit, precision, anchor, scaled, angles)
+    offset = (pull / precision.sqrt()).clamp(-reach, reach) / precision.sqrt()
+    return precision, entries.value + offset.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _move(
-    coordinates: Coordinates,
-    entries: Entries,
-    point: Tensor,
-    unit: Tensor,
-    precision: Tensor,
-    anchor: Tensor,
-    scaled: Tensor,
-    angles: Tensor,
-) -> tuple[Tensor, float]:
-    free, new_unit = standardise(entries, precision, anchor)
-    sound = scaled & free.isfinite()
-    coordinates.precision.copy_(precision.where(sound, coordinates.precision))
-    coordinates.anchor.copy_(anchor.where(sound, entries.value.where(angles, coordinates.anchor)))
-    change = (new_unit / unit).log().where(sound, point * angles)
-    moved = free.where(sound, point * ~angles)
-    return moved, float((change.square().sum() / (scaled | angles).sum()).sqrt())
+    density: TrainingDensity, point: Tensor, entries: Entries, precision: Tensor, anchor: Tensor
+) -> Move:
+    coordinates: Coordinates = density.unpacker.coordinates
+    free, unit = standardise(entries, precision, anchor)
+    sound = density.unpacker.mask(coordinates.scaled) & free.isfinite()
+    gain = (coordinates.power @ point).exp()
+    coordinates.precision.copy_((precision / gain).where(sound, coordinates.precision))
+    coordinates.anchor.copy_(anchor.where(sound, coordinates.anchor))
+    return Move(free.where(sound, point), (entries.unit / unit).where(sound, 1.0))
+
+
+@torch.no_grad()
+def _follow_noise(density: TrainingDensity, move: Move, sds: Tensor) -> Move:
+    """Tie the precisions to the scale of the observations' noise, if some entry is that scale.
+
+    Effects that can match every observation make a second funnel, as the noise goes to zero. Far
+    down it, the observations that the entries stand for are the data themselves.
+    """
+    unpacker, point = density.unpacker, move.point
+    coordinates: Coordinates = unpacker.coordinates
+    scaled, before = unpacker.mask(coordinates.scaled), _copy(coordinates)
+    entries = unpacker.entries(point, density.data.call)
+    for column, power in itertools.product(unpacker.mask(coordinates.noises).nonzero(), _POWERS):
+        coordinates.power[column] = power
+        coordinates.precision.mul_((-power * point[column]).exp())
+        far = point.clone()
+        far[column] += _SHARPENING / power
+        there = unpacker.entries(far, density.data.call)
+        precision, anchor = _observations(density, far, sds, there, math.inf)
+        precision = precision * math.exp(-_SHARPENING)
+        if 0.3 < (precision / before["precision"])[scaled].nanmedian() < 1.3:
+            tied = _move(density, point, entries, precision, anchor)
+            return Move(tied.point, move.growth * tied.growth)
+        coordinates.load_state_dict(before)
+    return move
 
 
 def _copy(coordinates: Coordinates) -> dict[str, Tensor]:

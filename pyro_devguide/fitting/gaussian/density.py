@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
@@ -27,6 +28,7 @@ from pyro_devguide.rng import private_rng
 
 _MOST_PARTS = 8
 _MANY_SITES = 2000
+_FAR_GUESSES = 64
 
 
 class TrainingDensity(LogDensity):
@@ -71,6 +73,12 @@ class TrainingDensity(LogDensity):
         share._runs.prepare([self.guesses[0]], self.sample[0].tensors)
         return share
 
+    def centred(self, points: Tensor) -> Tensor:
+        """Points of the model's own coordinates, with each non-centred entry at its middle."""
+        if self.coordinates is None:
+            return points
+        return points * ~self.unpacker.mask(self.coordinates.scaled)
+
     def on_part(self, points: Tensor, part: Sequence[Tensor]) -> list[Tensor]:
         """Each row's density, or NaN if it has none, and its watched values."""
         return self._on_part(points, part, (self._watched,))
@@ -91,9 +99,7 @@ class TrainingDensity(LogDensity):
         if len(self.data.survey.sites) < _MANY_SITES:
             with suppress(*INVALID):
                 drawn = Unpacker.of(self.data, request, init_to_sample).start()
-        if self.coordinates is not None:
-            kept = ~self.unpacker.mask(self.coordinates.scaled)
-            centre, drawn = centre * kept, drawn * kept
+        centre, drawn = self.centred(centre), self.centred(drawn)
         # Exact symmetry between, say, a mixture's components would be a saddle point.
         first = [centre + 0.001 * jitter[1], 0.05 * jitter[2]]
         wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]
@@ -102,14 +108,26 @@ class TrainingDensity(LogDensity):
     def _validate(self) -> int:
         """Run the model at the first guess where it has a density, and count the elements."""
         errors = []
-        for point in self.guesses:
+        for index, point in enumerate(itertools.chain(self.guesses, self._far_guesses())):
             try:
-                with poutine.block():
+                with poutine.block(), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "The loss is", RuntimeWarning)
                     inputs = point.clone().requires_grad_(), *self.sample[0].tensors
-                    return elements_saved(partial(self._run, *inputs))
+                    elements = elements_saved(partial(self._run, *inputs))
+                self.guesses[0] = point if index else self.guesses[0]
+                return elements
             except INVALID as error:
                 errors.append(error)
         raise errors[0]
+
+    def _far_guesses(self) -> Iterator[Tensor]:
+        """Ever wider points, for data that most of the prior makes impossible."""
+        count = min(_FAR_GUESSES, _MANY_SITES // len(self.data.survey.sites))
+        centre = self.guesses[0].clone()
+        for spread in torch.logspace(0, 1.5, count, device="cpu").tolist():
+            # Entries of one site often have to cross their bounds together.
+            yield centre + spread * (torch.randn_like(centre) / 4 + torch.randn_like(centre[0]))
+            yield centre + spread * torch.randn_like(centre)
 
     def _follow_changes(self) -> None:
         pass

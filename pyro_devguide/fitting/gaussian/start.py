@@ -24,6 +24,7 @@ DENSE_LIMIT = 500
 
 _ELBO = attrgetter("elbo")
 _MOST_MODES = 4
+_IMPOSSIBLE = 1000.0  # nats, for a draw that has no density
 _TIE = 0.5  # nats. Among modes this close, as under label switching, the first guess's wins.
 
 
@@ -146,7 +147,10 @@ class Search:
         anchor = Anchor(*(part.detach().clone() for part in anchor))
         self.gaussian.move_to(anchor)
         points, log_q = self.gaussian.draw(self.noise)
-        elbo = float((self._total(self.log_density(points).to(log_q)) - log_q).mean())
+        terms = self._total(self.log_density(points).to(log_q)) - log_q
+        possible = terms.isfinite()
+        # Where the data bound a site, every candidate may have some draws past the bound.
+        elbo = float(terms[possible].mean() - _IMPOSSIBLE * (1 - possible.to(terms).mean()))
         return Candidate(elbo if math.isfinite(elbo) else -math.inf, anchor)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro.infer import autoguide
@@ -16,6 +18,7 @@ from pyro_devguide import _pyro, guides
 from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.fitting.gaussian.centring import choose_coordinates
+from pyro_devguide.fitting.gaussian.cuts import cut_sites
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import FullRank, Gaussian, LowRank
 from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mean
@@ -58,8 +61,9 @@ class WhitenedTrainer(Trainer):
             init = autoguide.init_to_value(values=guide.median(*data.call[0], **data.call[1]))
         request = getattr(guide, "_request", Request())
         noncentre &= guide is None and not data.noisy and data.sharding is None
+        self.may_noncentre = noncentre
         self.density = density = TrainingDensity(data, request, init, noncentre)
-        self.elements = density.elements
+        self.elements, self.is_noncentred = density.elements, density.coordinates is not None
         self.guide = _default_guide(data, self.unbatched, density) if guide is None else guide
         self.gaussian = gaussian = _family_of(self.guide, density.unpacker.start())
         self.modes: list[tuple[float, Tensor]] = []
@@ -147,24 +151,35 @@ class WhitenedTrainer(Trainer):
             _write(guide, "cov_factor", mixing)
         elif isinstance(self.gaussian, FullRank):
             _write(guide, "scale_tril", mixing)
+        if self.is_noncentred:  # Chains may go on to change the density's.
+            guide.coordinates = copy.deepcopy(self.density.coordinates)
         growth = self.data.part_count // self.unbatched.part_count
         return Sampler(self.unbatched, guide, self.elements * growth)
 
     @torch.no_grad()
-    def rival_mode(self, elbo: float) -> bool:
+    def rival_mode(self, elbo: float) -> tuple[float, Tensor] | None:
         fitted = self.gaussian.distribution()
         peak = fitted.log_prob(fitted.mean)
         reach = (math.sqrt(self.gaussian.size) + 3) ** 2 / 2
-        return any(
-            mode_elbo > elbo - 3 and bool(peak - fitted.log_prob(loc.to(fitted.mean)) > reach)
-            for mode_elbo, loc in self.modes
-        )
+        for mode_elbo, loc in self.modes:
+            if mode_elbo > elbo - 3 and peak - fitted.log_prob(loc := loc.to(fitted.mean)) > reach:
+                values = self.density.on_part(loc[None], self.density.sample[0].tensors)[1]
+                return mode_elbo, values[0].cpu().double()
+        return None
+
+    @torch.no_grad()
+    def cut_sites(self) -> list[str]:
+        points = self.gaussian.draw(self.gaussian.noise(4))[0]
+        return cut_sites(self.density, points, self.gaussian.sds())
+
+    def moment_sites(self) -> np.ndarray:
+        return self.density.unpacker.owners()
 
     def close(self) -> None:
         forget(_PREFIX)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "modes": self.modes}
+        return {**super().state_dict(), "modes": self.modes, "noncentre": self.may_noncentre}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)

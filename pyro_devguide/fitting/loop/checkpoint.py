@@ -12,13 +12,15 @@ import torch
 from pyro_devguide import files
 
 FORMAT = "pyro_devguide.fit"
-VERSION = 1
+VERSION = 2
+"""It adds non-centred coordinates and chains to version 1."""
 _PARTS = {"seed", "step", "round_start", "losses", "good_losses"}
 _PARTS |= {"schedule", "trainer", "optimiser", "monitor"}
 
 
-def pack(**parts: Any) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, **copied(parts)}
+def pack(parts: Mapping[str, Any], plain: bool) -> dict[str, Any]:
+    """A ``plain`` fit needs nothing past version 1, so earlier releases can open it."""
+    return {"format": FORMAT, "version": 1 if plain else VERSION, **copied(parts)}
 
 
 def unpack(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
@@ -33,9 +35,9 @@ def unpack(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]
                 raise ValueError(f"{what} is damaged, or is not a saved fit.") from error
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ValueError(f"{what} is not a saved fit.")
-    if state.get("version") != VERSION:
+    if state.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"{what} has version {state.get('version')}, and this release reads version {VERSION}. "
+            f"{what} has version {state.get('version')}, and this release reads up to {VERSION}. "
             "Upgrade pyro_devguide."
         )
     if missing := _PARTS - state.keys():

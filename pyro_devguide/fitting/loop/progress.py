@@ -19,7 +19,17 @@ def progress_bar(
     with tqdm(desc="fit", unit=" steps", initial=first, total=total, disable=hidden) as bar:
 
         def update(run: Run) -> None:
-            if not bar.disable:
+            if bar.disable:
+                return
+            if (chains := run.chains) is not None:
+                stage = "tuning" if chains.plan.windows else f"{chains.count} draws a chain"
+                if bar.unit != " transitions":
+                    bar.unit, bar.total = " transitions", None
+                    bar.reset()
+                    bar.set_description("sample")
+                bar.set_postfix_str(stage, refresh=False)
+                bar.update(chains.plan.transitions - bar.n)
+            else:
                 bar.set_postfix_str(f"loss {run.checked_loss:.6g}", refresh=False)
                 bar.update(run.step - bar.n)
 

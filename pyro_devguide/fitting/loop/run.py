@@ -14,14 +14,17 @@ from torch import Tensor
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.monitor import Monitor
 from pyro_devguide.fitting.loop.parameters import Optimiser
-from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule
+from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule, Verdict
 from pyro_devguide.fitting.loop.trainer import Trainer
+from pyro_devguide.mcmc import Chains
 from pyro_devguide.rng import Streams
 from pyro_devguide.svi import BlockSVI
 
 _LONGEST_BLOCK = 200
 _STEEP = 20.0  # nats gained in half a round
 _MOST_FAILURES = 4  # rounds in a row
+_PATIENCE = 300  # steps
+_HOPELESS = 1.0  # The sd of the log weights.
 
 
 class Run:
@@ -54,6 +57,13 @@ class Run:
         self.backend: str | None = None
         """What ran the latest step."""
         self.stopped = False
+        self.may_abandon = False
+        """Whether chains will take over from a guide that cannot pass its checks."""
+        self.abandoned = False
+        self.chains: Chains | None = None
+        """The chains, once training is over and they run."""
+        self.saved_chains: Mapping[str, Any] | None = None
+        self._trained: dict[str, Any] | None = None
         self._round_start = 0
         self._good_losses = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._past_losses: list[Tensor] = []
@@ -84,7 +94,7 @@ class Run:
         """Take steps until there have been ``limit``."""
         schedule, data = self.schedule, self.trainer.data
         while not self._stopping() and self.step < limit:
-            if until_converged and schedule.converged:
+            if until_converged and (schedule.converged or (self.abandoned and self.may_abandon)):
                 break
             next_snapshot = self._round_start + (len(self.monitor.snapshots) + 1) * schedule.stride
             count = min(next_snapshot - self.step, limit - self.step, _LONGEST_BLOCK)
@@ -99,10 +109,19 @@ class Run:
                 for callback in callbacks:
                     callback(self)
 
+    def sample(self, callbacks: Sequence[Callable[[Run], object]], chains: Chains) -> None:
+        """Advance the chains until they have finished."""
+        self.chains = chains
+        while not (self.stopped or chains.plan.finished):
+            chains.advance()
+            for callback in callbacks:
+                callback(self)
+
     def finish(self) -> None:
-        """Move to the best estimate so far. Training cannot go on from there, so save first."""
+        """Move to the best estimate so far. The state stays where training can go on from."""
+        self._trained = checkpoint.copied(self._training_state())
         recent = self.losses()[-BLOCKS * self.schedule.stride :]
-        if len(recent) >= 5 and recent.isnan().all():
+        if len(recent) >= 5 and recent.isnan().all() and not self.abandoned:
             self.fail()
         if self.schedule.stationary:
             self.monitor.move_to(self.monitor.average_so_far())
@@ -111,8 +130,14 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that ``fit(resume=...)`` needs, made of CPU tensors and plain Python."""
-        return checkpoint.pack(
+        chains = self.saved_chains if self.chains is None else self.chains.state_dict()
+        state = (self._trained or self._training_state()) | ({"chains": chains} if chains else {})
+        return checkpoint.pack(state, plain=not (chains or self.trainer.is_noncentred))
+
+    def _training_state(self) -> dict[str, Any]:
+        return dict(  # noqa: C408
             seed=self.streams.seed,
+            abandoned=self.abandoned,
             step=self.step,
             backend=self.backend,
             round_start=self._round_start,
@@ -131,6 +156,7 @@ class Run:
         self.schedule = Schedule(**state["schedule"])
         self.step, self._round_start = state["step"], state["round_start"]
         self.backend = state.get("backend")  # Release 0.1 did not store it.
+        self.abandoned, self.saved_chains = state.get("abandoned", False), state.get("chains")
         self._good_losses = state["good_losses"]
         self._past_losses = [state["losses"][: self._round_start]]
         self._round_losses = [state["losses"][self._round_start :]]
@@ -149,8 +175,10 @@ class Run:
         evidence = monitor.review(losses, self._good_losses)
         evidence, speeds = self.team.gather((evidence, monitor.speeds(schedule.stride)))[0]
         verdict = schedule.judge(evidence)
-        if verdict == "failing" and schedule.setbacks >= _MOST_FAILURES:
+        failed = verdict == "failing" and schedule.setbacks >= _MOST_FAILURES
+        if failed and not self.may_abandon:
             self.fail()
+        self.abandoned = failed or (self.may_abandon and self._is_hopeless(verdict))
 
         went_wrong = verdict in ("failing", "rising")
         if went_wrong:
@@ -170,6 +198,14 @@ class Run:
         self.checked_loss = float(losses.nanmean())
         self._past_losses.append(losses)
         self._round_losses, self._round_start = [], self.step
+
+    def _is_hopeless(self, verdict: Verdict) -> bool:
+        """Whether the guide has had its chance, and its importance weights are still far apart."""
+        patience = _PATIENCE * (4 if verdict in ("falling", "rising") else 1)
+        if self.step < patience or self.schedule.converged:
+            return False
+        with self.streams("hope", self.step):
+            return not self.trainer.weigh(64)[0].std() < _HOPELESS
 
     def fail(self) -> NoReturn:
         """Raise an error that names the site at fault."""

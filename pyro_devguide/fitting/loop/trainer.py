@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -23,6 +24,7 @@ from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop.parameters import stored
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.enumeration import default_elbo
+from pyro_devguide.posterior.sweep import watched_owners
 from pyro_devguide.posterior.vectorized import elements_saved
 from pyro_devguide.rng import Streams
 
@@ -45,6 +47,7 @@ class Trainer(ABC):
     """About how many numbers one run of the model holds."""
     steady: frozenset[str] = frozenset()
     """Parameters whose rates must never be raised."""
+    is_noncentred = False
 
     @abstractmethod
     def moments(self, streams: Streams) -> tuple[Tensor, Tensor]:
@@ -85,9 +88,17 @@ class Trainer(ABC):
         """Like ``weigh``, but from draws that reach into tails which the guide's own miss."""
         return None
 
-    def rival_mode(self, elbo: float) -> bool:
-        """Whether a mode that the guide misses was seen to hold a fair share of the mass."""
-        return False
+    def rival_mode(self, elbo: float) -> tuple[float, Tensor] | None:
+        """The ELBO and watched values of a mode that the guide misses, if a large one was seen."""
+        return None
+
+    def cut_sites(self) -> list[str]:
+        """The sites whose gradient is known to miss some of their effect on the density."""
+        return []
+
+    def moment_sites(self) -> np.ndarray:
+        """The site of each of the `moments`."""
+        return watched_owners(self.data)
 
     def raise_fault(self) -> None:
         """Compute ordinary gradients, until one raises the error that names a site."""

@@ -1,0 +1,70 @@
+"""What chains need of a `LogDensity`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributions import LogNormal
+
+from pyro_devguide.model.handlers import Values
+from pyro_devguide.model.supports import is_half_line
+from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.posterior.vectorized import Vectorized, chunks
+
+if TYPE_CHECKING:
+    from pyro_devguide.capture.function import CapturedFunction
+    from pyro_devguide.capture.gradient import Iteration, Update
+
+
+class Target:
+    """A density on all the data at once, and the map from its points to the model's sites."""
+
+    def __init__(self, density: LogDensity) -> None:
+        self.density, self.unpacker, self.survey = density, density._unpacker, density._data.survey
+        self.names = self.survey.names("continuous")
+        self._sites = Vectorized(self._sites_at, independent=True)
+
+    def obstacle(self) -> str | None:
+        """Why chains cannot run on this density."""
+        if (function := self._function()) is None:
+            return f"the model cannot be captured, because {self.density._runs.obstacle}"
+        if function.inputs.noise_size:
+            return "the model draws random numbers outside its sites. Switch that noise off"
+        if function.eps > torch.finfo(torch.float32).eps:
+            return "half precision is too coarse for chains. Use float32"
+        return None
+
+    def iteration(self, update: Update, state: Sequence[Tensor]) -> Iteration:
+        """Capture a sampler's step with the density in it. The state begins with the points."""
+        from pyro_devguide.capture.gradient import Iteration
+
+        if (function := self._function()) is None:
+            raise ValueError(f"Chains cannot run here: {self.obstacle()}.")
+        return Iteration(function, update, state)
+
+    @torch.no_grad()
+    def sites(self, points: Tensor) -> Values:
+        """Each site's values at the rows of ``points``."""
+        parts = points.split(chunks(len(points), 8 * self.density.size))
+        found = [self._sites(len(part), [part])[0] for part in parts]
+        return dict(zip(self.names, map(torch.cat, zip(*found, strict=True)), strict=True))
+
+    def effects(self) -> Tensor:
+        """Marks the values of all sites but the scales, which often have no finite sd."""
+        sites, layout = self.survey.sites, self.unpacker._layout
+        flags = [
+            not is_half_line(layout.sites[name].support) or issubclass(sites[name].family, LogNormal)
+            for name in self.names
+        ]
+        sizes = [sites[name].shape.numel() for name in self.names]
+        return torch.tensor(flags).repeat_interleave(torch.tensor(sizes)).to(self.density.device)
+
+    def _function(self) -> CapturedFunction | None:
+        return self.density._runs.prepare([self.unpacker.start()])
+
+    def _sites_at(self, point: Tensor) -> list[Tensor]:
+        values = self.unpacker.values_at(point, self.density._data.call)
+        return [values[name] for name in self.names]
