@@ -214,7 +214,7 @@ class Chains:
             plan.rejection, plan.step_size = plan.rejection / 3, plan.step_size / 2
             return self._restart()
         plan.finished = plan.steps >= plan.budget
-        at_leisure = plan.steps < plan.budget / 4
+        at_leisure = plan.steps < plan.budget / 16
         if count >= max(plan.next_look, _AMPLE_DRAWS * (plan.steps < plan.budget / 10)):
             _, mixing, errors = self.verdict()
             shortfall = float(mixing.shortfall().max())

@@ -86,10 +86,12 @@ class Coordinates(torch.nn.Module):
         scaled = differing(here, priors(start + 0.1 * torch.rand_like(start)))
         if scaled:  # Not those that follow the model's own noise, such as dropout's.
             scaled -= differing(here, priors(start))
-        # Only as many effects as there are observations can leave their noise near zero.
-        saturated = sum(survey.sites[n].shape.numel() for n in scaled) >= survey.size("observed")
+        # Only as many latent values as there are observations can leave their noise near zero.
+        saturated = layout.size >= survey.size("observed")
         few = (n for n in among - scaled if saturated and survey.sites[n].shape.numel() <= _FEW)
         noises = sorted(name for name in few if is_half_line(layout.sites[name].support))[:_FEW]
+        if noises and scaled:  # The first of a chain of states is observed too.
+            scaled |= {name for name, prior in here.items() if isinstance(prior, td.Normal)}
         return cls(scaled, angles, set(noises), start) if scaled or angles else None
 
     def follow(self, call: PlacedCall, layout: Layout, free: Values) -> dict[str, Entries]:

@@ -19,7 +19,7 @@ from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.posterior.sweep import watched_owners
 
 _LARGEST_CORRECTION = 0.2  # posterior sds
-_NOTABLE_CORRECTION, _NOTABLE_K = 0.1, 0.5
+_NOTABLE_CORRECTION, _NOTABLE_K = 0.06, 0.5
 _ENOUGH_DRAWS = 2000  # to say anything of tails
 _FIRST_DRAWS = 512
 

@@ -122,6 +122,7 @@ def _follow_noise(density: TrainingDensity, move: Move, sds: Tensor) -> Move:
     coordinates: Coordinates = unpacker.coordinates
     scaled, before = unpacker.mask(coordinates.scaled), _copy(coordinates)
     entries = unpacker.entries(point, density.data.call)
+    observed = density.data.survey.size("observed")
     for column, power in itertools.product(unpacker.mask(coordinates.noises).nonzero(), _POWERS):
         coordinates.power[column] = power
         coordinates.precision.mul_((-power * point[column]).exp())
@@ -129,8 +130,11 @@ def _follow_noise(density: TrainingDensity, move: Move, sds: Tensor) -> Move:
         far[column] += _SHARPENING / power
         there = unpacker.entries(far, density.data.call)
         precision, anchor = _observations(density, far, sds, there, math.inf)
+        pinned = scaled & (precision * there.scale.square() > 100)
         precision = precision * math.exp(-_SHARPENING)
-        if 0.3 < (precision / before["precision"])[scaled].nanmedian() < 1.3:
+        shares = (precision / before["precision"])[pinned]
+        # More entries than observations would still be free to move together.
+        if 0 < (shares > 0.1).sum() <= observed and 0.3 < shares.nanmedian() < 1.3:
             tied = _move(density, point, entries, precision, anchor)
             return Move(tied.point, move.growth * tied.growth)
         coordinates.load_state_dict(before)

@@ -24,7 +24,6 @@ _LONGEST_BLOCK = 200
 _STEEP = 20.0  # nats gained in half a round
 _MOST_FAILURES = 4  # rounds in a row
 _PATIENCE = 300  # steps
-_HOPELESS = 1.0  # The sd of the log weights.
 
 
 class Run:
@@ -205,7 +204,8 @@ class Run:
         if self.step < patience or self.schedule.converged:
             return False
         with self.streams("hope", self.step):
-            return not self.trainer.weigh(64)[0].std() < _HOPELESS
+            # The longer it has trained, the nearer to exact it must be to deserve more.
+            return not self.trainer.weigh(64)[0].var() < _PATIENCE / self.step
 
     def fail(self) -> NoReturn:
         """Raise an error that names the site at fault."""
