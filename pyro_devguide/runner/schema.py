@@ -181,6 +181,8 @@ class FitSpec(Section):
     """Rows of data.plate in each step. By default, all."""
     particles: Count | None = None
     """Draws from the guide in each step. By default, chosen by the fit."""
+    refine: bool | Literal["auto"] = "auto"
+    """Whether to go on with MCMC: true, false, or auto for when the guide fails its checks."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. By default, one is written every ten seconds."""
 
