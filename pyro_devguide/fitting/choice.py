@@ -17,7 +17,9 @@ from pyro_devguide.fitting.loop.trainer import GuideTrainer, Trainer, initialise
 from pyro_devguide.posterior.padding import padded
 
 
-def trainer_for(data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool) -> Trainer:
+def trainer_for(
+    data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool
+) -> Trainer:
     """Take ``fit``'s options, with ``guide`` a guide, a class of guides or ``None``."""
     make = None
     if isinstance(guide.func if isinstance(guide, functools.partial) else guide, type):

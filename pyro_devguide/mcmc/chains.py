@@ -101,7 +101,9 @@ class Chains:
     def values(self) -> Tensor:
         """The same as one tensor, of shape ``(chains, draws, columns)``."""
         place = self.density.device, self.density.dtype
-        return torch.cat([v.reshape(*v.shape[:2], -1).to(*place) for v in self.sites().values()], -1)
+        return torch.cat(
+            [v.reshape(*v.shape[:2], -1).to(*place) for v in self.sites().values()], -1
+        )
 
     def verdict(self) -> Verdict:
         if self._verdict is None:

@@ -86,7 +86,9 @@ def widest_spread(whitened: Tensor) -> float:
         for _ in range(20):
             direction = torch.nn.functional.normalize(finder @ direction @ finder, dim=0)
         axis = finder.square().mean(0).argmax()
-        variances.append(max((measurer @ direction).square().mean(), measurer[:, axis].square().mean()))
+        variances.append(
+            max((measurer @ direction).square().mean(), measurer[:, axis].square().mean())
+        )
     return float(sum(variances) / 2) ** 0.5
 
 

@@ -56,7 +56,8 @@ class Target:
         """Marks the values of all sites but the scales, which often have no finite sd."""
         sites, layout = self.survey.sites, self.unpacker._layout
         flags = [
-            not is_half_line(layout.sites[name].support) or issubclass(sites[name].family, LogNormal)
+            not is_half_line(layout.sites[name].support)
+            or issubclass(sites[name].family, LogNormal)
             for name in self.names
         ]
         sizes = [sites[name].shape.numel() for name in self.names]

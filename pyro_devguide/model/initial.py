@@ -15,7 +15,7 @@ from pyro.infer.autoguide.utils import helpful_support_errors
 from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide import _pyro
-from pyro_devguide.model.supports import round_into
+from pyro_devguide.model.supports import bijection, round_into
 from pyro_devguide.model.survey import bare, init_to_origin
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
@@ -49,7 +49,9 @@ def initial_value(init_fn: Callable[[Any], Any], msg: Any) -> tuple[torch.Tensor
         except NotImplementedError:
             if not isinstance(bare(prior), ImproperUniform):
                 raise
-            given = init_to_origin(site)  # A flat prior has no draws.
+            # A flat prior has no draws, so start as Stan does: within 2 of unconstrained zero.
+            transform = bijection(site["fn"].support)
+            given = transform(4 * torch.rand_like(transform.inv(init_to_origin(site))) - 2)
     if not isinstance(given, (torch.Tensor, float, int)):
         raise ValueError(
             f"init_loc_fn must return a tensor, but gave {given!r} for site {msg['name']!r}"

@@ -78,9 +78,10 @@ def _verdict(diagnostics: Mapping[str, Any]) -> str:
 
 def _facts(diagnostics: Mapping[str, Any]) -> str:
     titles = {
+        "method": "Draws",
         "guide": "Guide",
         "converged": "Converged",
-        "pareto_k": "Pareto k (good below 0.7)",
+        "pareto_k": "The guide's Pareto k (good below 0.7)",
         "elbo": "ELBO",
         "steps": "Steps",
         "seconds": "Seconds",

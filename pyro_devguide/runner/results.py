@@ -37,6 +37,7 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
     diagnostics = {
         "format": folder.FORMAT,
         "guide": getattr(result.guide, "__name__", type(result.guide).__name__),
+        "method": result.method,
         "steps": result.steps,
         "backend": result.backend,
         "seconds": round(seconds, 3),

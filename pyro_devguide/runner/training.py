@@ -63,6 +63,7 @@ def train(
             steps=steps and min(steps, max_steps or steps),
             max_steps=None if steps else max_steps,
             particles=config.fit.particles,
+            refine=config.fit.refine,
             seed=config.seed,
             shard=config.data.plate if team.size > 1 else None,
             row_args=experiment.row_arguments or None,

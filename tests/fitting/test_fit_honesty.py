@@ -1,7 +1,6 @@
 """A poor fit must say so, and a broken model must name its site."""
 
 import math
-import warnings
 
 import pyro
 import pyro.distributions as dist
@@ -10,31 +9,24 @@ import scipy.stats
 import torch
 
 import pyro_devguide as dg
-from pyro_devguide.fitting import psis
+from pyro_devguide.fitting.checks import weights as importance
 from pyro_devguide.posterior.vectorized import Vectorized
 from tests.support.posteriors import quiet_fit, regression, regression_data
-
-
-@pytest.mark.parametrize("shape", [-0.3, 0.5])
-def test_generalised_pareto_fit(shape):
-    sample = scipy.stats.genpareto.rvs(shape, scale=2.0, size=5000, random_state=0)
-    found = psis.fit_generalised_pareto(torch.tensor(sample).sort().values)
-    assert found == pytest.approx((shape, 2.0), rel=0.1)
 
 
 @pytest.mark.parametrize("shape", [0.2, 0.6, 1.1])
 def test_pareto_k_recovers_the_tail_shape(shape):
     sample = scipy.stats.genpareto.rvs(shape, size=200_000, random_state=0)
-    weights, k = psis.smooth(torch.tensor(sample).log())
+    weights, k = importance.smooth(torch.tensor(sample).log())
     assert k == pytest.approx(shape, abs=0.12)
     assert weights.sum().item() == pytest.approx(1.0)
 
 
 def test_pareto_k_of_degenerate_weights():
-    assert psis.smooth(torch.zeros(1000))[1] < 0.3
-    assert psis.smooth(0.01 * torch.randn(8000) ** 3)[1] < 0.5
-    assert psis.smooth(torch.full((1000,), math.nan))[1] == math.inf
-    assert psis.smooth(1e4 * torch.randn(1000))[1] > 1
+    assert importance.smooth(torch.zeros(1000))[1] < 0.3
+    assert importance.smooth(0.01 * torch.randn(8000) ** 3)[1] < 0.5
+    assert importance.smooth(torch.full((1000,), math.nan))[1] == math.inf
+    assert importance.smooth(1e4 * torch.randn(1000))[1] > 1
 
 
 def two_modes(y):
@@ -52,16 +44,21 @@ def banana(y):
 
 
 @pytest.mark.parametrize(
-    ("model", "message"), [(two_modes, "several modes"), (heavy_tails, "Try"), (banana, "Try")]
+    ("model", "message"),
+    [
+        (two_modes, "swap.*signs of 'root'"),
+        (heavy_tails, "'x'.*refine"),
+        (banana, "'point'.*refine"),
+    ],
 )
 def test_posterior_that_no_gaussian_fits(model, message):
     with pytest.warns(dg.FitWarning, match=message):
-        result = dg.fit(model, torch.tensor(4.0))
+        result = dg.fit(model, torch.tensor(4.0), refine=False)
     assert result.converged and not result.reliable
 
 
 def test_mean_field_on_a_correlated_posterior():
-    with pytest.warns(dg.FitWarning, match="richer guide"):
+    with pytest.warns(dg.FitWarning, match="'weights'.*refine=True"):
         result = dg.fit(regression, *regression_data(offset=5.0), guide=dg.AutoDiagonalNormal)
     assert result.converged and not result.reliable
 
@@ -74,7 +71,7 @@ def test_point_estimate():
 
 def test_too_few_steps():
     with pytest.warns(dg.FitWarning, match="not converged after 7 steps") as caught:
-        result = dg.fit(regression, *regression_data(), max_steps=7)
+        result = dg.fit(regression, *regression_data(), max_steps=7, refine=False)
     assert not result.converged and not result.reliable
     assert caught[0].filename == __file__
 
@@ -143,10 +140,9 @@ def test_the_density_keeps_validation(recordable):
     assert [each.compiled for each in density._gradients.values()] == [True] * recordable
 
 
-def test_a_bound_above_the_data_is_never_reliable():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", dg.FitWarning)
-        result = dg.fit(pareto, torch.tensor([20.0, 50.0, 30.0, 110.0]), max_steps=300)
+def test_a_guide_that_crosses_a_bound_is_never_reliable():
+    with pytest.warns(dg.FitWarning, match="no density.*'floor'"):
+        result = dg.fit(pareto, torch.tensor([20.0, 50, 30, 110]), max_steps=300, refine=False)
     assert not result.reliable and result.draws()["floor"].median() < 20
 
 

@@ -80,7 +80,8 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
         run.fail()
     sites = watched_owners(trainer.data)
     usable, log_weights = values[finite], log_weights[finite]
-    mean, sd = usable.mean(0), usable.std(0, correction=0)
+    mean = usable.mean(0)
+    sd = (usable - mean).square().mean(0).sqrt()
     standard, elbo = (usable - mean) / sd, float(log_weights.mean())
     smoothed, k = weights.smooth(log_weights)
     limit, correction = weights.largest_k(len(usable)), 0.0

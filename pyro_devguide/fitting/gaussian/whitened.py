@@ -98,7 +98,9 @@ class WhitenedTrainer(Trainer):
         cost = self.elements * len(density.sample)
         search = Search(density, gaussian, self.data.team, min(max(8, CHUNK_ELEMENTS // cost), 64))
         if density.coordinates is not None:
-            guesses = torch.cat([choose_coordinates(density, search, guesses[:2])[None], guesses[1:]])
+            guesses = torch.cat(
+                [choose_coordinates(density, search, guesses[:2])[None], guesses[1:]]
+            )
         if cost > 4 * STEP_ELEMENTS or not density.recordable:
             guesses = guesses[:2]
         modes = search.run(guesses)

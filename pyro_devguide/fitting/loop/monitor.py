@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,15 +51,19 @@ class Monitor:
         """For a round cut short: the snapshots that it lacks count as the last round's average."""
         return torch.stack(self.snapshots + [self.first] * (BLOCKS - len(self.snapshots))).mean(0)
 
-    def review(self, losses: Tensor, earlier_losses: Tensor) -> Evidence:
-        """Move the parameters to the round's average, and compare it with the one before."""
+    def review(self, losses: Tensor, earlier_losses: Tensor, patient: bool) -> Evidence:
+        """Move the parameters to the round's average, and compare it with the one before.
+
+        With ``patient``, the gain is that since the last round, and not that within this one.
+        """
         self.move_to(self.average())
         shifts, earlier_shifts = self._shifts()
         moves = torch.stack(self.snapshots).diff(dim=0)
         straightness = moves.sum(0).square().sum() / moves.square().sum().clamp(min=1e-30)
         worst = int(shifts.abs().argmax())
         largest = float(shifts[worst])
-        gain, gain_error = _gain(losses)
+        across = patient and len(earlier_losses)
+        gain, gain_error = _gain((earlier_losses, losses) if across else losses.chunk(2))
         return Evidence(
             skipped=float(losses.isnan().double().mean()),
             rise=_rise(losses, earlier_losses),
@@ -116,8 +120,8 @@ def _rise(losses: Tensor, earlier: Tensor) -> float:
     return float((now.nanmedian() - then.nanmedian() - 6 * scatter).nan_to_num(0.0))
 
 
-def _gain(losses: Tensor) -> tuple[float, float]:
-    halves = [half[half.isfinite()] for half in losses.chunk(2)]
+def _gain(stretches: Sequence[Tensor]) -> tuple[float, float]:
+    halves = [half[half.isfinite()] for half in stretches]
     if min(map(len, halves)) < 2:
         return 0.0, math.inf
     # Differences between neighbours measure the noise without counting the trend.

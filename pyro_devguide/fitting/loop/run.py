@@ -41,10 +41,13 @@ class Run:
         if data.sharding is not None:
             self.svi.divide(data.sharding, trainer.parameters, data.call)
         weights = sum(trainer.parameters[name].numel() for name in self.optimiser.networks)
+        # A flow's few weights do settle, but too slowly for half a round to show its gain.
+        own = trainer.model_parameters().keys() & self.optimiser.networks.keys()
+        self._is_flow = bool(weights) and not own and not data.noisy
         self.schedule = Schedule(
             # A network never stops creeping, and drags along the latent values that it confounds.
             tolerance=0.3 if weights else 0.08 if data.noisy else 0.02,
-            negligible_gain=0.01 + 0.002 * weights,
+            negligible_gain=0.01 + 0.002 * weights * (not self._is_flow),
             least_halvings=4 if weights else 2,
             may_retreat=self.optimiser.adaptive,
             stride=20 if data.noisy else 5,
@@ -171,7 +174,7 @@ class Run:
         """The one place where training looks at its own numbers."""
         monitor, schedule = self.monitor, self.schedule
         losses = torch.cat([block.cpu().double() for block in self._round_losses])
-        evidence = monitor.review(losses, self._good_losses)
+        evidence = monitor.review(losses, self._good_losses, self._is_flow)
         evidence, speeds = self.team.gather((evidence, monitor.speeds(schedule.stride)))[0]
         verdict = schedule.judge(evidence)
         failed = verdict == "failing" and schedule.setbacks >= _MOST_FAILURES

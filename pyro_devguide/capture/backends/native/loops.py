@@ -72,7 +72,9 @@ def choose(kernel: Kernel, in_memory: Sequence[Window]) -> Loops:
 
     inner = min(reversed(order), key=cost)
     order = (*(d for d in order if d != inner), inner)
-    split = max(order, key=lambda d: min(shape[d] // (_LONG_ROW if d == inner else 1), _MOST_CHUNKS))
+    split = max(
+        order, key=lambda d: min(shape[d] // (_LONG_ROW if d == inner else 1), _MOST_CHUNKS)
+    )
     # Each chunk has its own copy of a total that runs across chunks.
     copied = sum(elements for strides, elements in totals if not strides[split])
     chunks = min(_MOST_CHUNKS, size * work // _CHUNK, size // (16 * copied or 1))
