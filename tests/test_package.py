@@ -15,8 +15,8 @@ import pyro_devguide as dg
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_devguide"
-LAYERS = ["runner", "fitting", "posterior", "data", "svi", "parallel", "elbo", "guides", "model"]
-LAYERS += ["capture", "ops", "placement"]
+LAYERS = ["runner", "fitting", "mcmc", "posterior", "data", "svi", "parallel", "elbo", "guides"]
+LAYERS += ["model", "capture", "ops", "placement"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

@@ -28,8 +28,6 @@ from pyro_devguide.posterior.stored import ChainSampler
 
 Refine = bool | Literal["auto"]
 
-_WORK = 2**31  # Leapfrog steps, times the numbers that a run of the model holds.
-_FEWEST_STEPS, _MOST_STEPS = 10_000, 400_000
 _LARGEST_UNASKED = 2**20  # numbers in a run of the model
 _FIRST_POINTS = 128
 _UNSAMPLED = "The fit was stopped before its chains had any draws. Resume it to finish."
@@ -96,14 +94,14 @@ class Refinement:
         if saved is None and (not due or run.stopped):
             return Posterior(sampler, diagnosis, run.schedule.converged)
 
-        chains = Chains(Target(self.density), run.streams, self._budget())
+        chains = Chains(Target(self.density), run.streams)
         if saved is None:
             with run.streams("first points"):
                 self._start(chains, sampler)
         else:
             chains.load_state_dict(saved)
         if due:
-            chains.renew(self._budget())
+            chains.renew()
             sample(chains)
         if not chains.count:
             diagnosis = diagnosis._replace(problems=(*diagnosis.problems, _UNSAMPLED))
@@ -114,9 +112,6 @@ class Refinement:
         sampler = ChainSampler(sampler, chains.sites(), chains.outcomes()._asdict())
         mixed = bool(chains.verdict().mixing.shortfall().max() <= 1)
         return Posterior(sampler, diagnosis._replace(problems=tuple(problems)), mixed)
-
-    def _budget(self) -> int:
-        return min(max(_WORK // self.density.elements, _FEWEST_STEPS), _MOST_STEPS)
 
     def _start(self, chains: Chains, sampler: Sampler) -> None:
         density = self.density

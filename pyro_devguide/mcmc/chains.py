@@ -28,6 +28,8 @@ _FIRST_LOOK, _AMPLE_DRAWS, _MOST_DRAWS = 150, 400, 4000  # for each chain
 _SD_ERROR = 0.04
 _MOST_STORED = 2**24  # numbers
 _MOST_STEPS = 512  # in a trajectory
+_WORK = 2**31  # Leapfrog steps, times the numbers that a run of the model holds.
+_LEAST_BUDGET, _LARGEST_BUDGET = 10_000, 400_000
 _MOST_RESTARTS = 4
 _HALF_TURN = 2.5  # A trajectory's longest time, in sds of the widest direction.
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -62,11 +64,11 @@ class Verdict(NamedTuple):
 
 
 class Chains:
-    """Chains that `start` or `load_state_dict` puts in place. See `Plan` for ``budget``."""
+    """Chains that `start` or `load_state_dict` puts in place."""
 
-    def __init__(self, target: Target, streams: Streams, budget: int) -> None:
+    def __init__(self, target: Target, streams: Streams) -> None:
         self.target, self.density, self._streams = target, target.density, streams
-        self.plan = Plan(budget)
+        self.plan = Plan(budget=0)
         self._points: list[Tensor] = []  # Blocks, each of shape (draws, chains, size).
         self._forces: list[Tensor] = []
         self._outcomes: list[Outcome] = []
@@ -75,6 +77,7 @@ class Chains:
 
     def start(self, points: Tensor, gradients: Tensor) -> None:
         """Take the first metric from some points with a density, and start at the first few."""
+        self.plan.budget = self._budget()
         self._metric = fit_metric(points.cpu().double(), gradients.cpu().double())
         self._position = points[torch.arange(CHAINS, device=points.device) % len(points)]
 
@@ -114,11 +117,11 @@ class Chains:
             self._verdict = Verdict(columns.cpu().numpy(), Mixing.of(draws), errors)
         return self._verdict
 
-    def renew(self, budget: int) -> None:
+    def renew(self) -> None:
         """Let chains that ran out of steps before they had mixed take as many again."""
         plan = self.plan
         if plan.finished and self.verdict().mixing.shortfall().max() > 1:
-            plan.budget, plan.finished = plan.steps + budget, False
+            plan.budget, plan.finished = plan.steps + self._budget(), False
 
     @torch.no_grad()
     def advance(self) -> None:
@@ -144,7 +147,7 @@ class Chains:
     def state_dict(self) -> dict[str, Any]:
         return {
             "plan": dataclasses.asdict(self.plan),
-            "coordinates": dict(self.target.unpacker.named_buffers()),
+            "coordinates": self.target.state_dict(),
             "metric": list(self._metric),
             "position": self._position,
             "points": self._points,
@@ -155,8 +158,7 @@ class Chains:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         device, dtype = self.density.device, self.density.dtype
         self.plan, self._metric = Plan(**state["plan"]), Metric(*state["metric"])
-        for name, buffer in self.target.unpacker.named_buffers():
-            buffer.copy_(state["coordinates"][name])
+        self.target.load_state_dict(state["coordinates"])
         self._position = state["position"].to(device, dtype)
         self._points = [block.to(device, dtype) for block in state["points"]]
         self._forces = [block.to(device, dtype) for block in state["forces"]]
@@ -168,6 +170,9 @@ class Chains:
     @cached_property
     def _kernel(self) -> Hamiltonian:
         return Hamiltonian(self.target, self._position)
+
+    def _budget(self) -> int:
+        return min(max(_WORK // self.density._elements, _LEAST_BUDGET), _LARGEST_BUDGET)
 
     def _draw(self) -> Outcome:
         """One stored draw. It diverges if any of the transitions that thinning drops did."""

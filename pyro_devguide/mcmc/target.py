@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -62,6 +62,18 @@ class Target:
         ]
         sizes = [sites[name].shape.numel() for name in self.names]
         return torch.tensor(flags).repeat_interleave(torch.tensor(sizes)).to(self.density.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The coordinates, which need not be the guide's."""
+        coordinates = getattr(self.unpacker, "coordinates", None)
+        return {**coordinates.state_dict(), "coupled": coordinates.coupled} if coordinates else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("coupled") is not None:
+            self.density._couple(state["coupled"], state["coupling"].to(self.density.device))
+        if state:
+            buffers = {name: each for name, each in state.items() if name != "coupled"}
+            self.unpacker.coordinates.load_state_dict(buffers)
 
     def _function(self) -> CapturedFunction | None:
         return self.density._runs.prepare([self.unpacker.start()])

@@ -57,6 +57,8 @@ class Coordinates(torch.nn.Module):
     precision: Tensor
     anchor: Tensor
     power: Tensor
+    coupling: Tensor
+    coupled: str | None = None
 
     def __init__(self, scaled: Set[str], angles: Set[str], noises: Set[str], like: Tensor) -> None:
         super().__init__()
@@ -64,6 +66,11 @@ class Coordinates(torch.nn.Module):
         self.noises = sorted(noises)
         for name in ("precision", "anchor", "power"):
             self.register_buffer(name, torch.zeros_like(like))
+
+    def couple(self, name: str, precision: Tensor) -> None:
+        """Give one site's entries a whole matrix for their precision, as collinear data need."""
+        self.coupled = name
+        self.register_buffer("coupling", precision)
 
     @classmethod
     def of(cls, call: PlacedCall, layout: Layout, survey: Survey) -> Coordinates | None:
@@ -150,6 +157,19 @@ def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> 
     return Entries(share * loc + own, loc, scale, unit)
 
 
+def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Entries:
+    """The same with a matrix for ``precision``. Only the product of the units has a meaning."""
+    found: Any = _location_and_scale(prior)
+    loc, scale = (each.expand_as(free).reshape(-1, 1) for each in found)
+    identity = torch.eye(len(loc), dtype=loc.dtype, device=loc.device)
+    root = torch.linalg.cholesky(identity + scale * precision * scale.T)
+    pull = scale * (precision @ (anchor.reshape(-1, 1) - loc))
+    whitened = torch.linalg.solve_triangular(root, pull, upper=False) + free.reshape(-1, 1)
+    value = loc + scale * torch.linalg.solve_triangular(root.T, whitened, upper=True)
+    unit = scale / root.diagonal()[:, None]
+    return Entries._make(each.reshape(free.shape) for each in (value, loc, scale, unit))
+
+
 def _on_circle(free: Tensor, anchor: Tensor) -> Entries:
     turned = anchor + 2 * math.pi * free.sigmoid()
     angle = turned - 2 * math.pi * (turned.detach() / (2 * math.pi)).floor() - math.pi
@@ -185,7 +205,7 @@ class _Reader(Messenger):
 class _Follower(_Reader):
     def __init__(self, layout: Layout, free: Values, coordinates: Coordinates) -> None:
         super().__init__(layout, free, coordinates.scaled | coordinates.angles)
-        self.angles = coordinates.angles
+        self.coordinates = coordinates
         self.precisions = layout.split(coordinates.precision)
         self.anchors = layout.split(coordinates.anchor)
         self.entries: dict[str, Entries] = {}
@@ -200,9 +220,11 @@ class _Follower(_Reader):
         if self.gain is not None:
             leading = free.shape[: free.dim() - anchor.dim()]
             precision = precision * self.gain.reshape(leading + (1,) * anchor.dim())
-        self.entries[name] = entries = (
-            _on_circle(free, anchor)
-            if name in self.angles
-            else _noncentred(self.priors[name], free, precision, anchor)
-        )
+        if name in self.coordinates.angles:
+            entries = _on_circle(free, anchor)
+        elif name == self.coordinates.coupled:
+            entries = _coupled(self.priors[name], free, self.coordinates.coupling, anchor)
+        else:
+            entries = _noncentred(self.priors[name], free, precision, anchor)
+        self.entries[name] = entries
         return entries.value

@@ -135,6 +135,12 @@ class LogDensity:
         self._follow_changes()
         return self._unpacker.unconstrain(sites, self._data.call)
 
+    def _couple(self, name: str, precision: Tensor) -> None:
+        """See `Coordinates.couple`. The graph changes, so the model is captured again."""
+        self._unpacker.coordinates.couple(name, precision)
+        self._runs = Vectorized(self._run, independent=False)
+        self._elements += len(precision) ** 3
+
     def _trace(self) -> None:
         """Run the model, to lay out its sites and to find what Python state it depends on."""
         model, call = self._source

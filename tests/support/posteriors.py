@@ -83,3 +83,29 @@ def quietly(call, *args, **kwargs):
 
 def quiet_fit(*args, **kwargs):
     return quietly(dg.fit, *args, **kwargs)
+
+
+SCHOOLS = torch.tensor([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
+
+
+def schools(y, sigma):
+    mu = pyro.sample("mu", dist.Normal(0.0, 5.0))
+    tau = pyro.sample("tau", dist.HalfCauchy(5.0))
+    with pyro.plate("schools", len(y)):
+        effect = pyro.sample("effect", dist.Normal(mu, tau))
+        pyro.sample("y", dist.Normal(effect, sigma), obs=y)
+
+
+def grid_moments(log_density, values):
+    """The mean and sd of ``values``, whose first dimension runs over an even grid."""
+    weights = log_density.softmax(0)
+    mean = weights @ values
+    return mean, (weights @ (values - mean) ** 2).sqrt()
+
+
+def schools_posterior():
+    """The mean and sd of ``tau``, and the log evidence, with all else integrated out."""
+    (y, sigma), tau = SCHOOLS.double(), torch.arange(0.01, 200, 0.02).double()
+    marginal = dist.MultivariateNormal(0 * y, 25 + (sigma**2 + tau[:, None] ** 2).diag_embed())
+    log_joint = marginal.log_prob(y) + dist.HalfCauchy(5.0).log_prob(tau)
+    return *grid_moments(log_joint, tau), float((0.02 * log_joint.exp()).sum().log())

@@ -119,7 +119,7 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
             f"{blamed(weights.oddest(outside))}. Give priors whose support the model can use."
         )
     problems += _angle_problems(run, sites, usable)
-    doubtful = k > _NOTABLE_K and trainer.is_noncentred or correction > _NOTABLE_CORRECTION
+    doubtful = (k > _NOTABLE_K and trainer.is_noncentred) or correction > _NOTABLE_CORRECTION
     with run.streams("gradients"):
         cut = trainer.cut_sites() if problems or doubtful else []
     if cut:  # It explains the other problems.

@@ -20,7 +20,7 @@ FLAGS = (
     *("-std=gnu11", "-w", "-shared", "-fPIC", "-pipe"),
     # Only the loops that ask for it are vectorised, which halves the time that -O2 would take.
     *("-O1", "-fopenmp-simd"),
-    "-fexpensive-optimizations",  # For vzeroupper, without which a scalar exp after a vector stalls.
+    "-fexpensive-optimizations",  # For vzeroupper, or a scalar exp after a vector one stalls.
     # Not -ffast-math, which would remove the checks for NaN. With contraction, x - x need not be 0.
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
 )

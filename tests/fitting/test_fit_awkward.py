@@ -1,0 +1,111 @@
+"""Models with awkward supports, modes or gradients: ``fit`` is right, or names the site."""
+
+import math
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import pyro_devguide as dg
+from tests.support.posteriors import SCHOOLS, errors, grid_moments, quiet_fit, schools
+
+
+def mixture(parts):
+    return dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.9, 0.1])), parts)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        dist.Normal(torch.zeros(2), torch.tensor([1.0, 3.0])),
+        dist.Gamma(torch.tensor([2.0, 9.0]), 1.0),
+        dist.Uniform(torch.zeros(2), torch.tensor([2.0, 5.0]), validate_args=False),
+    ],
+)
+def test_a_mixture_as_a_prior(parts):
+    prior = dist.MixtureSameFamily(mixture(parts).mixture_distribution, parts, validate_args=False)
+    density = dg.LogDensity(lambda: pyro.sample("x", prior))
+    grid = torch.arange(-20.0, 20.0, 0.005)[:, None]
+    assert 0.005 * density(grid).exp().sum() == pytest.approx(1, abs=0.005)
+
+
+def test_a_flat_prior_has_a_start():
+    flat = dist.ImproperUniform(dist.constraints.ordered_vector, (), (3,))
+    assert (dg.AutoNormal(lambda: pyro.sample("cuts", flat)).median()["cuts"].diff() > 0).all()
+
+
+def heading(y, concentration):
+    angle = pyro.sample("angle", dist.VonMises(0.0, 0.1))
+    pyro.sample("y", dist.VonMises(angle, concentration), obs=y)
+
+
+@pytest.mark.parametrize("concentration", [pytest.param(0.5, marks=pytest.mark.slow), 50.0])
+def test_an_angle_whose_posterior_straddles_pi(concentration):
+    result = dg.fit(heading, torch.tensor(math.pi), concentration)
+    draws, exact = result.draws(4000)["angle"], dist.VonMises(math.pi, concentration - 0.1)
+    assert draws.abs().max() <= math.pi and (draws > 0).double().mean() == pytest.approx(0.5, 0.1)
+    assert 1 + draws.cos().mean() == pytest.approx(exact.variance, rel=0.1)
+
+
+def test_another_guide_is_told_that_an_angle_repeats():
+    with pytest.warns(dg.FitWarning, match="angle 'angle' over more than one turn"):
+        dg.fit(heading, torch.tensor(1.0), 0.5, guide=dg.AutoNormal, steps=100)
+
+
+def test_data_that_nearly_all_the_prior_makes_impossible():
+    def model(y):
+        top = pyro.sample("top", dist.LogNormal(0.0, 1.5))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Uniform(0.0, top), obs=y)
+
+    result = dg.fit(model, torch.tensor([120.0, 500.0, 330.0, 410.0]))
+    top = torch.arange(500.5, 10_000)
+    exact = grid_moments(dist.LogNormal(0.0, 1.5).log_prob(top) - 4 * top.log(), top)
+    assert max(errors(result.draws(4000)["top"], *exact)) < 0.15
+
+
+def test_a_cut_gradient_is_named():
+    def model(y):
+        level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        decay = pyro.sample("decay", dist.LogNormal(0.0, 1.0))
+        path = level + (-decay.detach() * torch.arange(len(y))).exp()
+        pyro.sample("y", dist.Normal(path, 0.1).to_event(1), obs=y)
+
+    with pytest.warns(dg.FitWarning, match="gradient of 'decay' is cut"):
+        assert dg.fit(model, (-0.2 * torch.arange(6)).exp()).method == "variational"
+
+
+def test_a_missed_wide_component_is_seen():
+    def model():
+        pyro.sample("x", mixture(dist.Normal(torch.zeros(2), torch.tensor([1.0, 30.0]))))
+
+    with pytest.warns(dg.FitWarning, match="misses part of the posterior, most of all in 'x'"):
+        dg.fit(model, refine=False)
+
+
+def test_modes_that_swap_labels_are_named_as_that():
+    def model(y):
+        means = pyro.sample("means", dist.Normal(5.0, 5.0).expand([2]).to_event(1))
+        either = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(means, 1.0))
+        pyro.sample("y", either.expand(y.shape).to_event(1), obs=y)
+
+    with pytest.warns(dg.FitWarning, match="only swap the labels or signs of 'means'"):
+        dg.fit(model, torch.randn(20, 2).add(torch.tensor([2.0, 9.0])).flatten(), refine=False)
+
+
+def test_other_modes_outlast_the_chains():
+    def model(y):
+        x = pyro.sample("x", dist.Normal(0.0, 3.0))
+        pyro.sample("y", dist.Normal((x + 1) * (x - 3), 0.2), obs=y)
+
+    with pytest.warns(dg.FitWarning, match="several modes, which differ in 'x'"):
+        assert dg.fit(model, torch.tensor(0.0)).method == "mcmc"
+
+
+@pytest.mark.slow
+def test_a_flow_trains_until_it_stops_gaining():
+    result = quiet_fit(schools, *SCHOOLS, guide=dg.AutoIAFNormal)
+    svi = dg.SVI(schools, result.guide, pyro.optim.Adam({"lr": 0.003}), dg.Trace_ELBO(8))
+    losses = torch.tensor([svi.step(*SCHOOLS) for _ in range(4000)])
+    assert result.converged and losses[2000:].mean() > -result.elbo - 0.1
