@@ -24,7 +24,6 @@ from pyro_devguide.fitting.loop.progress import progress_bar
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.refine import Refine, Refinement
 from pyro_devguide.fitting.result import FitResult
-from pyro_devguide.mcmc import Chains
 from pyro_devguide.parallel import ALONE, Sharding
 from pyro_devguide.rng import Streams
 
@@ -133,7 +132,7 @@ def fit(
                         run.begin()
                     run.train(limit, steps is None, callbacks)
                 run.finish()
-                posterior = refinement.conclude(functools.partial(_sample, run, callbacks))
+                posterior = refinement.conclude(callbacks, _stopping_on_ctrl_c(run))
         finally:
             trainer.close()
 
@@ -203,11 +202,6 @@ def _stopping_on_ctrl_c(run: Run) -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def _sample(run: Run, callbacks: Sequence[Callback], chains: Chains) -> None:
-    with _stopping_on_ctrl_c(run):
-        run.sample(callbacks, chains)
 
 
 def _go_on(

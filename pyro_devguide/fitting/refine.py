@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -82,8 +83,10 @@ class Refinement:
     def _shares_density(self) -> bool:
         return isinstance(self.trainer, WhitenedTrainer) and self.trainer.may_noncentre
 
-    def conclude(self, sample: Callable[[Chains], None]) -> Posterior:
-        """Check the trained guide and, if chains are due, have ``sample`` run them."""
+    def conclude(
+        self, callbacks: Sequence[Callable[[Run], object]], stoppable: AbstractContextManager
+    ) -> Posterior:
+        """Check the trained guide and, if chains are due, run them within ``stoppable``."""
         run, sampler = self.run, self.trainer.publish()
         if run.step > self._first_step and self.trainer.model_parameters():
             run.saved_chains = None  # They were for other values of the parameters.
@@ -95,17 +98,17 @@ class Refinement:
             return Posterior(sampler, diagnosis, run.schedule.converged)
 
         chains = Chains(Target(self.density), run.streams)
-        if saved is None:
-            with run.streams("first points"):
-                self._start(chains, sampler)
-        else:
+        if saved is not None:
             chains.load_state_dict(saved)
-        if due:
-            chains.renew()
-            sample(chains)
+        with stoppable:
+            if saved is None:
+                with run.streams("first points"):
+                    self._start(chains, sampler)
+            if due:
+                chains.renew()
+                run.sample(callbacks, chains)
         if not chains.count:
-            diagnosis = diagnosis._replace(problems=(*diagnosis.problems, _UNSAMPLED))
-            return Posterior(sampler, diagnosis, False)
+            return Posterior(sampler, diagnosis._replace(problems=(_UNSAMPLED,)), False)
         problems = chain_problems(chains, diagnosis.rival)
         if diagnosis.cut and problems:
             problems.insert(0, diagnosis.problems[0])

@@ -78,7 +78,7 @@ class Chains:
     def start(self, points: Tensor, gradients: Tensor) -> None:
         """Take the first metric from some points with a density, and start at the first few."""
         self.plan.budget = self._budget()
-        self._metric = fit_metric(points.cpu().double(), gradients.cpu().double())
+        self._metric = fit_metric(points.cpu().double(), gradients.cpu().double()).to(points)
         self._position = points[torch.arange(CHAINS, device=points.device) % len(points)]
 
     @property
@@ -157,9 +157,10 @@ class Chains:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         device, dtype = self.density.device, self.density.dtype
-        self.plan, self._metric = Plan(**state["plan"]), Metric(*state["metric"])
+        self.plan = Plan(**state["plan"])
         self.target.load_state_dict(state["coordinates"])
         self._position = state["position"].to(device, dtype)
+        self._metric = Metric(*state["metric"]).to(self._position)
         self._points = [block.to(device, dtype) for block in state["points"]]
         self._forces = [block.to(device, dtype) for block in state["forces"]]
         self._outcomes = [
@@ -209,9 +210,10 @@ class Chains:
     def _refit(self) -> None:
         points, forces = (torch.cat(each).cpu().double() for each in (self._points, self._forces))
         skipped = len(points) // 5
-        points, gradients = points[skipped:], self._metric.gradient(forces[skipped:])
-        self._metric = fit_metric(points.flatten(0, 1), gradients.flatten(0, 1))
-        self.plan.duration = _HALF_TURN * max(widest_spread(self._metric.whiten(points)), 0.1)
+        points, gradients = points[skipped:], self._metric.to(points).gradient(forces[skipped:])
+        metric = fit_metric(points.flatten(0, 1), gradients.flatten(0, 1))
+        self._metric = metric.to(self._position)
+        self.plan.duration = _HALF_TURN * max(widest_spread(metric.whiten(points)), 0.1)
 
     def _review(self, outcome: Outcome) -> None:
         """Decide whether to go on, to stop, or to tune again and start afresh."""

@@ -57,8 +57,9 @@ def leapfrog(value_and_grad: Callable, state: Sequence[Tensor]) -> Sequence[Tens
     force = metric.force(gradient)
     momentum = momentum + step / 2 * force
     error = momentum.square().sum(-1) / 2 - log_density - old.first_energy
-    lost = old.lost | ~(error < _DIVERGENCE)
-    error = torch.where(old.lost | error.isnan() | (log_density == -torch.inf), old.error, error)
+    lost, outside = old.lost | ~(error.abs() < _DIVERGENCE), ~(log_density > -torch.inf)
+    # Where there is a density and no gradient, the chains miss a part of the posterior.
+    error = torch.where(old.lost | outside, old.error, error.where(~error.isnan(), torch.inf))
     return position, momentum, force, log_density, error, lost
 
 
@@ -97,12 +98,12 @@ class Hamiltonian:
         phase.step_size.uniform_(step_size / 2, step_size)
         lost = ~self._leapfrog.advance(steps) | phase.lost
 
-        chance = phase.error.neg().exp().clamp(max=1)
+        diverging = phase.error.abs() >= _DIVERGENCE
+        chance = phase.error.neg().exp().clamp(max=1) * ~diverging
         accepted = (torch.rand_like(chance) < chance) & ~lost
         self.position = torch.where(accepted[:, None], phase.position, self.position)
         self.force = torch.where(accepted[:, None], phase.force, self.force)
         self.log_density = torch.where(accepted, phase.log_density, self.log_density)
-        diverging = phase.error >= _DIVERGENCE
         return Outcome(
             lp=self.log_density,
             energy=torch.where(accepted, energy + phase.error, energy),

@@ -27,6 +27,9 @@ class Metric(NamedTuple):
         rank = min(len(like), _RANK)
         return cls(torch.ones_like(like), like.new_zeros(rank, len(like)), like.new_ones(rank))
 
+    def to(self, like: Tensor) -> Metric:
+        return Metric._make(part.to(like) for part in self)
+
     def velocity(self, momentum: Tensor) -> Tensor:
         return self.scale * self._stretched(momentum, self.stretch)
 

@@ -30,7 +30,8 @@ class Target:
     def obstacle(self) -> str | None:
         """Why chains cannot run on this density."""
         if (function := self._function()) is None:
-            return f"the model cannot be captured, because {self.density._runs.obstacle}"
+            cause = self.density._runs.obstacle
+            return f"the model cannot be captured, because {cause}. Use tensor operations there"
         if function.inputs.noise_size:
             return "the model draws random numbers outside its sites. Switch that noise off"
         if function.eps > torch.finfo(torch.float32).eps:

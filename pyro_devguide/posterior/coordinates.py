@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Set
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -159,15 +160,20 @@ def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> 
 
 def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Entries:
     """The same with a matrix for ``precision``. Only the product of the units has a meaning."""
-    found: Any = _location_and_scale(prior)
-    loc, scale = (each.expand_as(free).reshape(-1, 1) for each in found)
-    identity = torch.eye(len(loc), dtype=loc.dtype, device=loc.device)
-    root = torch.linalg.cholesky(identity + scale * precision * scale.T)
-    pull = scale * (precision @ (anchor.reshape(-1, 1) - loc))
+    if isinstance(prior, td.MultivariateNormal):
+        loc, factor = prior.loc.reshape(-1), prior.scale_tril.reshape(precision.shape)
+        scale, colour = factor.diagonal(), partial(torch.matmul, factor)
+        weighted = factor.T @ precision
+        inner = weighted @ factor
+    else:
+        loc, scale = (x.expand_as(free).reshape(-1) for x in _location_and_scale(prior) or ())
+        weighted, colour = scale[:, None] * precision, partial(torch.mul, scale)
+        inner = weighted * scale
+    root = torch.linalg.cholesky(torch.eye(len(loc), dtype=loc.dtype, device=loc.device) + inner)
+    pull = (weighted @ (anchor.reshape(-1) - loc))[:, None]
     whitened = torch.linalg.solve_triangular(root, pull, upper=False) + free.reshape(-1, 1)
-    value = loc + scale * torch.linalg.solve_triangular(root.T, whitened, upper=True)
-    unit = scale / root.diagonal()[:, None]
-    return Entries._make(each.reshape(free.shape) for each in (value, loc, scale, unit))
+    value = loc + colour(torch.linalg.solve_triangular(root.T, whitened, upper=True)[:, 0])
+    return Entries._make(x.reshape(free.shape) for x in (value, loc, scale, scale / root.diagonal()))
 
 
 def _on_circle(free: Tensor, anchor: Tensor) -> Entries:
@@ -223,7 +229,7 @@ class _Follower(_Reader):
         if name in self.coordinates.angles:
             entries = _on_circle(free, anchor)
         elif name == self.coordinates.coupled:
-            entries = _coupled(self.priors[name], free, self.coordinates.coupling, anchor)
+            entries = _coupled(self.priors[name], free, self.coordinates.coupling.to(free), anchor)
         else:
             entries = _noncentred(self.priors[name], free, precision, anchor)
         self.entries[name] = entries

@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import torch
 from pyro.distributions.util import sum_rightmost
 
 from pyro_devguide import guides
 from pyro_devguide.calls import Call
+from pyro_devguide.errors import INVALID
 from pyro_devguide.guides.machinery.transforming import Marginals
 from pyro_devguide.model.handlers import Values
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.posterior.coordinates import Coordinates, Entries
 
 
 class Noncentred(guides.AutoContinuous):
-    """Runs the model to turn its vector into the model's own sites, once it has coordinates."""
+    """Runs the model to turn its vector into the model's own sites, if it has `coordinates`."""
 
-    def adopt(self, coordinates: Coordinates, call: Call) -> None:
-        """``call`` is kept, so that summaries need no arguments."""
-        self.coordinates = coordinates
-        self._layout = dataclasses.replace(self._layout, arguments=call)
+    _finds_coordinates = True
+
+    def noncentre(self, call: Call, survey: Survey) -> None:
+        """Take up coordinates if any site needs them. They start wholly non-centred."""
+        if not hasattr(self, "coordinates"):
+            with suppress(*INVALID), torch.no_grad():
+                if found := Coordinates.of(self._call_of(*call), self._layout, survey):
+                    self.coordinates = found
+        if hasattr(self, "coordinates"):  # So that summaries need no arguments.
+            self._layout = dataclasses.replace(self._layout, arguments=call)
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        if self._finds_coordinates:
+            self.noncentre((args, kwargs), Survey.of(self._bare_model(), args, kwargs))
 
     def follow(self, free: Values, args: Any, kwargs: Any) -> dict[str, Entries]:
         """The entries of the sites that the coordinates change."""
@@ -33,11 +48,14 @@ class Noncentred(guides.AutoContinuous):
         self, unconstrained: Values, plates: Mapping[str, Any], args: Any, kwargs: Any, **more: Any
     ) -> Values:
         if changed := self.follow(unconstrained, args, kwargs):
-            zero = next(iter(unconstrained.values())).new_zeros(())
-            more["densities"] = densities = dict.fromkeys(unconstrained, zero)
-            for name, (value, _, _, unit) in changed.items():
-                event_dim = self._layout.sites[name].event_dim
-                densities[name] = -sum_rightmost(unit.log().expand(value.shape), event_dim)
+            more["densities"] = densities = {}
+            for name, free in unconstrained.items():
+                event_dim = self._layout.sites[name].unconstrained_event_dim
+                if name in changed:
+                    log_units = changed[name].unit.log().expand(changed[name].value.shape)
+                    densities[name] = -sum_rightmost(log_units, event_dim)
+                else:
+                    densities[name] = free.new_zeros(free.shape[: free.dim() - event_dim])
             unconstrained = unconstrained | {name: each.value for name, each in changed.items()}
         return super()._emit_rows(unconstrained, plates, args, kwargs, **more)
 

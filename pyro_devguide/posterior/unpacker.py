@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from pyro_devguide.model.handlers import Hold, Values, full_plates
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.model.survey import init_to_origin
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.posterior.coordinates import Coordinates, Entries
+from pyro_devguide.posterior.coordinates import Entries
 from pyro_devguide.posterior.noncentred import Noncentred
 from pyro_devguide.rng import borrowed_generators
 
@@ -33,6 +32,7 @@ class Unpacker(Noncentred):
     keeps constraints, plates and placement as they are in every other guide.
     """
 
+    _finds_coordinates = False
     point: Tensor | None = None
     posterior: Callable[[], Any] | None = None
 
@@ -64,12 +64,6 @@ class Unpacker(Noncentred):
 
     def start(self) -> Tensor:
         return self._init_loc().detach().nan_to_num(0.0, 0.0, 0.0)
-
-    def noncentre(self, data: Data) -> None:
-        """Take up non-centred coordinates, if any site needs them."""
-        with suppress(*INVALID), torch.no_grad():
-            if found := Coordinates.of(self._call_of(*data.call), self._layout, data.survey):
-                self.adopt(found, data.call)
 
     def mask(self, names: Collection[str]) -> Tensor:
         """Which entries of the vector belong to some sites."""

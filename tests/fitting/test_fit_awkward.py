@@ -45,7 +45,7 @@ def test_an_angle_whose_posterior_straddles_pi(concentration):
     result = dg.fit(heading, torch.tensor(math.pi), concentration)
     draws, exact = result.draws(4000)["angle"], dist.VonMises(math.pi, concentration - 0.1)
     assert draws.abs().max() <= math.pi and (draws > 0).double().mean() == pytest.approx(0.5, 0.1)
-    assert 1 + draws.cos().mean() == pytest.approx(exact.variance, rel=0.1)
+    assert 1 + draws.cos().mean() == pytest.approx(float(exact.variance), rel=0.1)
 
 
 def test_another_guide_is_told_that_an_angle_repeats():

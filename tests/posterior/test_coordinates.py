@@ -86,6 +86,16 @@ def test_coupled_entries():
     assert_same_posterior(density, grouped, Y, PRIORS["normal"])
 
 
+def test_a_coupled_process():
+    def model(y):
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
+        pyro.sample("effect", dist.MultivariateNormal(y, scale_tril=scale * MIXING))
+
+    density = noncentred(model, Y)
+    density._couple("effect", MIXING.T @ MIXING)
+    assert_same_posterior(density, model, Y)
+
+
 @pytest.mark.parametrize("scale", [lambda m: 1.0, lambda m: 1 + torch.rand(())])
 def test_a_scale_that_follows_no_site_is_left_alone(scale):
     def model():
@@ -124,3 +134,9 @@ def test_the_guide_is_an_ordinary_one(result):
     draws = pyro.infer.Predictive(schools, guide=guide, num_samples=3)(*SCHOOLS)
     assert draws["effect"].shape == (3, 8)
     assert math.isfinite(dg.SVI(schools, guide, pyro.optim.Adam({}), elbo).step(*SCHOOLS))
+
+
+def test_a_new_guide_of_its_class_takes_its_state(result):
+    twin = type(result.guide)(schools)
+    twin.load_state_dict(result.guide.state_dict())
+    torch.testing.assert_close(twin.median(*SCHOOLS), result.guide.median())

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import MultivariateNormal
 
+from pyro_devguide.fitting.gaussian.coupling import FARTHEST, couple
 from pyro_devguide.fitting.gaussian.curvature import scales_at
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.start import Search
@@ -22,9 +22,6 @@ from pyro_devguide.posterior.coordinates import Coordinates, Entries, standardis
 _MOST_TURNS = 6
 _PROBES = 32
 _SETTLED = 0.15  # The root mean square change in the log of an entry's unit.
-_MOST_COUPLED, _MOST_TRIED = 64, 4
-_CONFOUNDED = 1.8  # The largest eigenvalue of the correlations; 2 for a pair of equal columns.
-_FARTHEST = 4.0  # An anchor's distance, in sds of the observation that it stands for.
 _POWERS = (-2.0, -1.0, 1.0)  # A precision is one of these powers of an sd, variance or precision.
 _SHARPENING = 8.0  # The log of a gain in precision that drowns all other information.
 
@@ -64,7 +61,7 @@ def recentre(density: TrainingDensity, points: Tensor) -> Tensor:
     if density.unpacker.coordinates.noises:
         move = _follow_noise(density, move, sds * move.growth)
     points = move.point + (points - centre) * move.growth
-    coupled = _couple(density, move.point, sds * move.growth)
+    coupled = couple(density, move.point, sds * move.growth)
     return torch.randn_like(points).where(coupled, points)
 
 
@@ -73,7 +70,7 @@ def _update(density: TrainingDensity, point: Tensor, sds: Tensor) -> Move:
     unpacker = density.unpacker
     coordinates: Coordinates = unpacker.coordinates
     entries = unpacker.entries(point, density.data.call)
-    precision, anchor = _observations(density, point, sds, entries, _FARTHEST)
+    precision, anchor = _observations(density, point, sds, entries, FARTHEST)
     move = _move(density, point, entries, precision, anchor)
     angles = unpacker.mask(coordinates.angles)
     coordinates.anchor.copy_(entries.value.where(angles, coordinates.anchor))
@@ -88,7 +85,7 @@ def _observations(
     scaled = density.unpacker.mask(density.unpacker.coordinates.scaled)
     # The other sites stay put. Random probes average out the coupling between many entries.
     if 0 < scaled.sum() <= 2 * _PROBES:
-        signs = _one_hot(scaled).to(point)
+        signs = (torch.arange(len(point), device=point.device) == scaled.nonzero()).to(point)
     else:
         signs = torch.randn_like(point.expand(_PROBES, -1)).sign() * scaled
     probes = torch.cat([point + signs * sds, point - signs * sds])
@@ -144,49 +141,6 @@ def _follow_noise(density: TrainingDensity, move: Move, sds: Tensor) -> Move:
             return Move(tied.point, move.growth * tied.growth)
         coordinates.load_state_dict(before)
     return move
-
-
-@torch.no_grad()
-def _couple(density: TrainingDensity, point: Tensor, sds: Tensor) -> Tensor:
-    """Find a small site whose entries the data confound, and mark those entries.
-
-    Under a shrinkage prior, collinear coefficients can be large together though none can alone.
-    Entry by entry they would look pinned down, and chains would seldom find that part.
-    """
-    unpacker, sites = density.unpacker, density.data.survey.sites
-    coordinates: Coordinates = unpacker.coordinates
-    small = [
-        name
-        for name in sorted(coordinates.scaled)
-        if 1 < sites[name].shape.numel() <= _MOST_COUPLED
-        and not issubclass(sites[name].family, MultivariateNormal)
-    ]
-    for name in small[:_MOST_TRIED] if not coordinates.power.any() else ():
-        mask = unpacker.mask([name])
-        value, loc, scale, unit = (x[mask] for x in unpacker.entries(point, density.data.call))
-        steps = _one_hot(mask) * sds
-        ahead, behind = density.value_and_grad(torch.cat([point + steps, point - steps]))[1].chunk(
-            2
-        )
-        curvature = (behind - ahead)[:, mask] / (2 * (sds[mask] * unit)[:, None] * unit)
-        pull = (ahead + behind)[:, mask].mean(0) / (2 * unit) + (value - loc) / scale.square()
-        precision = (curvature + curvature.T) / 2 - (scale**-2).diag()
-        norm = (precision.diagonal().abs() + 0.05 * scale**-2).sqrt()
-        correlation = (precision / norm / norm[:, None]).cpu().double()
-        if not correlation.isfinite().all():
-            continue
-        strengths, axes = (each.to(point) for each in torch.linalg.eigh(correlation))
-        if strengths[-1] > _CONFOUNDED and strengths[0] < 0.1:
-            strengths = strengths.clamp(min=1000 * torch.finfo(point.dtype).eps)
-            offset = (axes.T @ (pull / norm) / strengths.sqrt()).clamp(-_FARTHEST, _FARTHEST)
-            coordinates.anchor[mask] = value + axes @ (offset / strengths.sqrt()) / norm
-            density._couple(name, (axes * strengths) @ axes.T * norm * norm[:, None])
-            return mask
-    return unpacker.mask([])
-
-
-def _one_hot(mask: Tensor) -> Tensor:
-    return torch.arange(len(mask), device=mask.device) == mask.nonzero()
 
 
 def _copy(coordinates: Coordinates) -> dict[str, Tensor]:

@@ -44,7 +44,7 @@ class TrainingDensity(LogDensity):
         self._lay_out(data, request, init)
         self.data, self.unpacker, self._watched = data, self._unpacker, 0
         if noncentre:
-            self.unpacker.noncentre(data)
+            self.unpacker.noncentre(data.call, data.survey)
         self.coordinates: Coordinates | None = getattr(self.unpacker, "coordinates", None)
         sample = list(itertools.islice(data.parts(), _MOST_PARTS))
         coverage = sum(part.weight for part in sample)

@@ -232,9 +232,9 @@ def _default_guide(data: Data, unbatched: Data, density: TrainingDensity) -> Any
         guide = low_rank(model, init, rank=_RANK)
     else:
         guide = diagonal(model, init)
-    initialise(fresh(guide), unbatched)
     if density.coordinates is not None:
-        guide.adopt(density.coordinates, data.call)
+        guide.coordinates = density.coordinates
+    initialise(fresh(guide), unbatched)
     return guide
 
 
