@@ -10,7 +10,7 @@ from pyro_devguide.elbo import (
     add_cost,
     surrogate_loss,
 )
-from pyro_devguide.fitting import FitResult, FitWarning, fit, load_fit
+from pyro_devguide.fitting import FitResult, FitWarning, compare, fit, load_fit
 from pyro_devguide.guides import (
     AutoCallable,
     AutoContinuous,
@@ -93,6 +93,7 @@ __all__ = [
     "Trace_ELBO",
     "add_cost",
     "cdist",
+    "compare",
     "fit",
     "init_to_feasible",
     "init_to_generated",

@@ -89,7 +89,7 @@ def test_docstring_examples_run(name, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: pyro_devguide\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
+    listed = re.findall(r"^::: pyro_devguide\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(OURS)
 
 

@@ -8,9 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from pyro_devguide.calls import Call, Program
 from pyro_devguide.data.scaling import Widen, row_plate
@@ -59,6 +68,8 @@ class Loaded(Data):
         if not self.batches:
             raise ValueError("The DataLoader gives no batches.")
         self.feed = _Feed(loader, streams)
+        with streams("epoch", 0):
+            self.rows = _rows_covered(loader) or self.rows
         self.example = next(self.feed.epoch(0))
         first = self._call(self.example)
         survey = Survey.of(model, *first)
@@ -108,6 +119,21 @@ class Loaded(Data):
         if isinstance(batch, Mapping):
             return self.args, {**batch, **self.kwargs}
         return (*(batch if isinstance(batch, (tuple, list)) else [batch]), *self.args), self.kwargs
+
+
+def _rows_covered(loader: DataLoader) -> int | None:
+    """How many rows the sampler ever gives. None if it may give any of the data set's."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if isinstance(loader.dataset, IterableDataset) or isinstance(sampler, DistributedSampler):
+        return None
+    if isinstance(sampler, RandomSampler):
+        return len(sampler.data_source)
+    if isinstance(sampler, WeightedRandomSampler):
+        return int(sampler.weights.count_nonzero())
+    if isinstance(sampler, SequentialSampler):
+        return len(sampler)
+    return len({index for item in sampler for index in np.ravel(item).tolist()})
 
 
 def _leaves(batch: Any) -> tuple[Tensor, ...]:

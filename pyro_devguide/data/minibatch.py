@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_devguide.calls import Call, Key, Program, map_arguments
+from pyro_devguide.data.independence import coupling
 from pyro_devguide.data.loader import Loaded
 from pyro_devguide.data.scaling import Widen, row_plate
 from pyro_devguide.data.sources import Data, Subsampled, data_of
@@ -57,6 +58,9 @@ class Sliced(Subsampled):
         sliced = self.adapt_guide(model)
         super().__init__(sliced, call, Survey.of(sliced, *call), streams)
         self.user_model, self.streams = model, streams
+        if not self.survey.has_moving_state:
+            batch = functools.partial(_select, call, keys)
+            self.doubt = coupling(model, batch, self.orders[0][: size + 1], self.slicing[1])
 
     def unbatched(self) -> Data:
         return data_of(self.user_model, self.call, self.streams)

@@ -35,6 +35,8 @@ class Data:
 
     fixed_call = True
     """Whether every step passes the model the same arguments."""
+    doubt: str | None = None
+    """Why the batches may not stand for the whole data."""
     sharding: Sharding | None = None
     """Set if other processes take some of each step's rows."""
 
@@ -52,7 +54,7 @@ class Data:
     @property
     def recordable(self) -> bool:
         """Whether a recording of the model stays true, as it cannot if Python picks the rows."""
-        return self.sweepable and not self.survey.uses_host_generators
+        return self.sweepable and not self.survey.has_moving_state
 
     @property
     def noisy(self) -> bool:

@@ -7,4 +7,5 @@ need be, and `result` draws from either.
 
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.api import fit, load_fit
+from pyro_devguide.fitting.comparison import compare
 from pyro_devguide.fitting.result import FitResult

@@ -22,6 +22,7 @@ from pyro_devguide.fitting.choice import trainer_for
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.progress import progress_bar
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.ownership import earlier_modules_set_aside
 from pyro_devguide.fitting.refine import Refine, Refinement
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.parallel import ALONE, Sharding
@@ -103,7 +104,8 @@ def fit(
     plate = shard if plate is None and batch_size is not None else plate
     streams = Streams(seed)
 
-    with pyro.settings.context(module_local_params=False), torch.enable_grad():
+    shared_store = pyro.settings.context(module_local_params=False)
+    with shared_store, earlier_modules_set_aside(), torch.enable_grad():
         with streams("data"):
             data = source(model, (args, dict(kwargs or {})), batch_size, plate, row_args, streams)
         streams = Streams(seed, data.survey.devices)

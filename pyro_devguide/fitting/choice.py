@@ -54,9 +54,11 @@ def trainer_for(
 
 def _check_sites(data: Data, guide: Any) -> None:
     if guide is None and (discrete := data.survey.names("discrete")):
+        # Pyro drops `infer` from the site that it makes for the gaps of an `obs_mask`.
+        marking = "add infer={'enumerate': 'parallel'} to its pyro.sample, or "
         raise ValueError(
-            f"Site {discrete[0]!r} is discrete. If it has few possible values, add "
-            "infer={'enumerate': 'parallel'} to its pyro.sample, or wrap the model in "
+            f"Site {discrete[0]!r} is discrete. If it has few possible values, "
+            f"{'' if discrete[0].endswith('_unobserved') else marking}wrap the model in "
             "config_enumerate, and fit will sum it out. Otherwise pass a guide that samples it, "
             "and fit will use score-function gradients."
         )

@@ -92,6 +92,8 @@ class Refinement:
             run.saved_chains = None  # They were for other values of the parameters.
         saved = run.saved_chains
         diagnosis = diagnose(run, self.remedy, self.may_sample or saved is not None)
+        if doubt := self.trainer.data.doubt:
+            diagnosis = diagnosis._replace(problems=(doubt, *diagnosis.problems))
         failed = (diagnosis.problems or diagnosis.doubtful) and not diagnosis.cut
         due = self.may_sample and (self.forced or failed or saved is not None)
         if saved is None and (not due or run.stopped):

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import pyro
 import torch
 from torch import Tensor
 
-from pyro_devguide.data.sources import data_of
-from pyro_devguide.fitting import plots
+from pyro_devguide.errors import FitWarning
+from pyro_devguide.fitting import export, plots
+from pyro_devguide.fitting.loo import Loo, leave_one_out
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.ownership import Snapshot
 from pyro_devguide.fitting.refine import Posterior
-from pyro_devguide.mcmc.mixing import Mixing
 from pyro_devguide.model.survey import LATENT
 from pyro_devguide.posterior import tables
+from pyro_devguide.posterior.likelihood import Likelihood
+from pyro_devguide.posterior.observations import observations
+from pyro_devguide.posterior.prediction import Prediction
 from pyro_devguide.posterior.stored import ChainSampler
 
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class FitResult:
-    """A fitted posterior.
+    """A fitted posterior. It is a value: later fits leave it alone, and it can be pickled.
 
     Attributes:
         method: where the draws come from: "variational" for the guide, or "mcmc" for chains.
@@ -60,8 +62,9 @@ class FitResult:
         self.interrupted: bool = run.stopped
         self.elbo, self.pareto_k, self.problems, *_ = posterior.diagnosis
         self._state, self._sampler, self._refit = run.state_dict(), posterior.sampler, refit
-        self._streams, self._calls = run.streams, itertools.count()
-        self._store = pyro.get_param_store().get_state()
+        self._streams, self._calls = run.streams, 0
+        self._parameters = Snapshot(run.trainer.tensors())
+        self._noted: set[str] = set()  # Sites of which a prediction has warned.
 
     @property
     def method(self) -> str:
@@ -103,36 +106,92 @@ class FitResult:
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
         sites: Sequence[str] | None = None,
+        keep: Sequence[str] = (),
+        redraw: Sequence[str] = (),
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """Draw the observed sites from the posterior predictive distribution.
 
         With no arguments for the model, this replicates the fitted data. With new ones, an
-        observation may be ``None``, and a latent site whose shape changes is drawn from its prior.
+        observation may be ``None``; one that is given is replicated, but passed on as it is. An
+        entry of a latent site keeps its posterior if the fit had its position, and the arguments
+        along its plate are unchanged there. Other entries come from the prior.
 
         Args:
             count: How many draws to make.
             *args: New arguments for the model.
             kwargs: New keyword arguments.
-            sites: The sites to return. By default, all.
+            sites: The sites to return. By default, all but the fit's latent ones.
+            keep: Latent sites to keep wherever the fit had them, and observed ones not to draw.
+            redraw: Latent sites to draw from their prior, and observed ones to pass on as drawn.
             seed: Makes the draws repeatable.
 
         Returns:
             Draws by site, each of shape ``(count, *site shape)``.
         """
         sampler, data = self._sampler, self._sampler.data
+        drawn = data.survey.names(*LATENT, "observed")
+        keep, redraw = _chosen(keep, drawn), _chosen(redraw, drawn)
+        if both := set(keep) & set(redraw):
+            raise ValueError(f"Site {min(both)!r} is in both keep and redraw.")
         with self._drawing(count, seed):
-            if args or kwargs:
-                new = data_of(data.user_model, (args, kwargs or {}), self._streams)
-                posterior = set(data.survey.names(*LATENT, "factor"))
-                outputs = [name for name in new.survey.sites if name not in posterior]
-                return sampler.predictions(count, _chosen(sites, outputs), new)
-            if data.reported("observed") != data.survey.names("observed"):
-                raise ValueError(
-                    "The fit saw only batches, so pass predictive() the model's arguments."
-                )
-            names = _chosen(sites, data.reported("observed"))
-            return sampler.replicates(count, names, sampler.draws(count, data.reported(*LATENT)))
+            if not (args or kwargs):
+                names = self._observed(sites, "pass predictive() the model's arguments")
+                kept = [name for name in data.reported(*LATENT) if name not in redraw]
+                return sampler.replicates(count, names, sampler.draws(count, kept), keep)
+            prediction = Prediction(sampler, (args, kwargs or {}), keep, redraw)
+            known, fitted = list(prediction.survey.sites), set(data.survey.names(*LATENT, "factor"))
+            names = (
+                [n for n in known if n not in fitted] if sites is None else _chosen(sites, known)
+            )
+            found = prediction.draw(count, names)
+        if unsaid := [name for name in prediction.by_position if name not in self._noted]:
+            self._noted.update(unsaid)
+            others = f" and {len(unsaid) - 1:,} more" if unsaid[1:] else ""
+            warnings.warn(
+                f"Entries of site {unsaid[0]!r}{others} "
+                "keep their posterior by position alone, as no argument runs along them. If they "
+                "stand for something new, name the site in redraw=; if not, in keep=.",
+                FitWarning,
+                stacklevel=2,
+            )
+        return found
+
+    def log_likelihood(
+        self, count: int = 1000, *, sites: Sequence[str] | None = None, seed: int | None = None
+    ) -> dict[str, Tensor]:
+        """Each observation's log density under ``count`` draws: ``(count, *batch shape)`` by site.
+
+        Scales are left out, and a masked observation has 0. The arguments are those of `draws`.
+        """
+        names = self._observed(sites, "it cannot score each row")
+        with self._drawing(count, seed):
+            return Likelihood(self._sampler, names).drawn(count)
+
+    def loo(self, draws: int | None = None, *, sites: Sequence[str] | None = None) -> Loo:
+        """Estimate how well each observation would be predicted, had the fit not seen it.
+
+        A `FitWarning` names the observations for which the estimate is in doubt.
+
+        Args:
+            draws: How many to use: by default 4,000, or down to 1,000 for very many rows.
+            sites: The observed sites to predict. By default, all.
+        """
+        names, data = self._observed(sites, "it cannot leave out each row"), self._sampler.data
+        if not names:
+            raise ValueError("The model has no observed site to leave out.")
+        with self._drawing(draws or 1, 0):
+            two = self._sampler.draws(2, data.survey.names("continuous")[:1]).values()
+            if self.method == "variational" and any(each[0].equal(each[1]) for each in two):
+                raise ValueError("A point estimate has no loo(). Fit with a guide that has spread.")
+            observed = observations(data, names)
+            size = sum(each.seen.numel() for each in observed.values())
+            count = draws if draws is not None else min(max(2**27 // max(size, 1), 1000), 4000)
+            _check_count(count)
+            loo = leave_one_out(Likelihood(self._sampler, names).weighted(count), observed)
+        if doubt := loo.doubt(self.method):
+            warnings.warn(doubt, FitWarning, stacklevel=2)
+        return loo
 
     def summary(
         self,
@@ -145,24 +204,21 @@ class FitResult:
     ) -> pd.DataFrame:
         """A table with the mean, sd and quantiles of each scalar in the posterior.
 
-        It uses 4,000 draws, or fewer for a very large model. After sampling it uses all the
-        chains' draws, and adds ``ess_bulk``, ``ess_tail`` and ``r_hat``. See ``to_datatree`` for
-        the labels.
+        It uses 4,000 draws, or fewer for a site of over 8,000 values. After sampling it uses all
+        the chains' draws, and adds ``ess_bulk``, ``ess_tail`` and ``r_hat``. See ``to_datatree``
+        for the labels.
         """
-        sampler, survey = self._sampler, self._sampler.data.survey
-        if isinstance(sampler, ChainSampler):
-            values = self._in_chains(sampler, sampler.rows(None), sites)
-            posterior = tables.dataset(values, survey.sites, coords, dims, sampler.chains)
-            return tables.summarise(posterior, quantiles, lambda part: Mixing.of(part)._asdict())
-        draws = draws if draws is not None else min(4000, max(200, 2**25 // self._sampler.elements))
-        values = self.draws(draws, sites=sites, seed=0)
-        return tables.summarise(tables.dataset(values, survey.sites, coords, dims), quantiles)
+        names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
+        with self._drawing(1 if draws is None else draws, 0):
+            return export.summary(self._sampler, names, draws, quantiles, coords, dims)
 
     def to_datatree(
         self,
         draws: int | None = None,
         *,
         predictive: bool = True,
+        log_likelihood: bool | None = None,
+        prior: bool = False,
         coords: tables.Labels | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
     ) -> xr.DataTree:
@@ -174,30 +230,16 @@ class FitResult:
             draws: how many in all. By default 1,000 from a guide, and all that chains have. Chains
                 are thinned evenly, and come with ``sample_stats``.
             predictive: whether to add ``posterior_predictive`` and ``observed_data``.
-            coords: labels, by the name of a plate or other dimension.
+            log_likelihood: whether to add that group. By default, as ``predictive``.
+            prior: whether to add ``prior`` and, with ``predictive``, ``prior_predictive``.
+            coords: labels, by the name of a plate or other dimension. They may be dates, or have
+                several levels.
             dims: by site, names for the dimensions that are not plates.
         """
-        import xarray as xr
-
-        sampler, survey = self._sampler, self._sampler.data.survey
-        observed = sampler.data.reported("observed") if predictive else []
-        groups, chains, count = {}, 1, 1000 if draws is None else draws
-        _check_count(count)
-        if isinstance(sampler, ChainSampler):
-            rows, chains = sampler.rows(draws), sampler.chains
-            values, count = self._in_chains(sampler, rows), len(rows)
-            groups["sample_stats"] = sampler.sample_stats(rows)
-        else:
-            values = self.draws(count, seed=0)
-        label = functools.partial(tables.dataset, sites=survey.sites, coords=coords, dims=dims)
-        if observed:
-            with self._drawing(count, 1):
-                replicates = sampler.replicates(count, observed, values)
-                observations = sampler.observations(observed)
-            groups["posterior_predictive"] = label(replicates, chains=chains)
-            groups["observed_data"] = label(observations, chains=None)
-        posterior = label(values, chains=chains)
-        posterior.attrs.update(
+        scored = predictive if log_likelihood is None else log_likelihood
+        with self._drawing(1 if draws is None else draws, 0):
+            tree = export.tree(self._sampler, draws, predictive, scored, prior, coords, dims)
+        tree["posterior"].attrs.update(
             inference_library="pyro_devguide",
             method=self.method,
             steps=self.steps,
@@ -206,8 +248,7 @@ class FitResult:
             converged=int(self.converged),  # netCDF has no booleans.
             reliable=int(self.reliable),
         )
-        groups = {"posterior": posterior, **groups}
-        return xr.DataTree.from_dict({key: tables.without_slashes(g) for key, g in groups.items()})
+        return tree
 
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         """Plot the losses, on ``ax`` or on a new figure."""
@@ -217,7 +258,7 @@ class FitResult:
         self, *, steps: int | None = None, max_steps: int | None = None, **options: Any
     ) -> FitResult:
         """Train on: for exactly ``steps`` more, or until converged, within ``max_steps`` more."""
-        with self._own_parameters():
+        with self._parameters.store():
             return self._refit(self._state, steps, max_steps, **options)
 
     def state_dict(self) -> dict[str, Any]:
@@ -228,27 +269,26 @@ class FitResult:
         """Write the state to a file that loads with ``weights_only=True``."""
         checkpoint.save(self._state, path)
 
-    def _in_chains(
-        self, sampler: ChainSampler, rows: Tensor, sites: Sequence[str] | None = None
-    ) -> dict[str, Tensor]:
-        names = _chosen(sites, sampler.data.reported(*LATENT, "deterministic"))
-        with self._drawing(len(rows), 0):
-            return sampler.at(rows, names)
+    def _observed(self, sites: Sequence[str] | None, consequence: str) -> list[str]:
+        data = self._sampler.data
+        if data.reported("observed") != data.survey.names("observed"):
+            raise ValueError(f"The fit saw only batches, so {consequence}.")
+        return _chosen(sites, data.survey.names("observed"))
 
-    @contextmanager
-    def _own_parameters(self) -> Iterator[None]:
-        """Run on this fit's parameters, even if the param store was cleared or reused since."""
-        with (
-            pyro.get_param_store().scope(self._store.copy()),
-            pyro.settings.context(module_local_params=False),
-        ):
-            yield
+    def _observed_values(self, sites: Sequence[str] | None) -> dict[str, Tensor]:
+        """The values that `loo` predicts, each site's as a vector."""
+        names = self._observed(sites, "it cannot leave out each row")
+        with self._drawing(1, 0):
+            found = observations(self._sampler.data, names)
+        return {name: each.vector() for name, each in found.items()}
 
     @contextmanager
     def _drawing(self, count: int, seed: int | None) -> Iterator[None]:
         _check_count(count)
-        position = ("call", next(self._calls)) if seed is None else ("seed", seed)
-        with self._own_parameters(), self._streams("draws", *position), torch.no_grad():
+        position = ("call", self._calls) if seed is None else ("seed", seed)
+        self._calls += seed is None
+        with self._parameters.values(), self._streams("draws", *position), torch.no_grad():
+            self._sampler.follow_model()
             yield
 
 

@@ -12,7 +12,6 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide import _pyro
-from pyro_devguide.model.survey import kind_of
 
 Values = dict[str, Tensor]
 
@@ -23,22 +22,17 @@ def full_plates(names: Container[str] | None = None) -> AbstractContextManager:
 
 
 class Hold(Messenger):
-    """Gives latent sites fixed values. With ``redraw``, observed sites are drawn afresh."""
+    """Gives latent sites fixed values."""
 
-    def __init__(self, values: Mapping[str, Tensor], redraw: bool = False) -> None:
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.values, self.redraw = values, redraw
+        self.values = values
 
     def _pyro_sample(self, msg: Any) -> None:
         if msg["value"] is None and msg["name"] in self.values:
             msg["value"] = self.values[msg["name"]]
             # Enumeration passes over a site that is done, even one with an enumerated parent.
             msg["done"] = site_is_subsample(msg) or "enumerate" in msg["infer"]
-        elif self.redraw and msg["is_observed"] and kind_of(msg) == "observed":
-            fn, observed = msg["fn"], torch.as_tensor(msg["value"])
-            batch = observed.shape[: observed.dim() - len(fn.event_shape)]
-            msg["fn"] = fn.expand(torch.broadcast_shapes(fn.batch_shape, batch))
-            msg["value"], msg["is_observed"], msg["done"] = None, False, False
 
 
 class Collect(Messenger):

@@ -10,13 +10,12 @@ from typing import Any
 import pyro
 import torch
 from pyro.distributions import ImproperUniform
-from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.autoguide.utils import helpful_support_errors
 from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide import _pyro
 from pyro_devguide.model.supports import bijection, round_into
-from pyro_devguide.model.survey import bare, init_to_origin
+from pyro_devguide.model.survey import Broadcasting, bare, init_to_origin
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
 
@@ -89,7 +88,7 @@ def fill(value: torch.Tensor, shape: torch.Size, name: str) -> torch.Tensor:
         ) from None
 
 
-class Initializer(InitMessenger):
+class Initializer(Broadcasting):
     """Pyro's ``InitMessenger``, with values that pass through `initial_value`."""
 
     def _pyro_sample(self, msg: Any) -> None:

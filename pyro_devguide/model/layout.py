@@ -146,6 +146,7 @@ class Layout:
 
         With ``among_plates``, ``batch`` comes from outer plates, and so ends in a 1 for each of
         the model's own plate dimensions; a site's batch dimensions then take their position.
+        A batch that does not end so, such as a chain's draws, stays whole.
         """
         batch = tuple(latent.shape[:-1])
         # One split, because a slice for each site would cost the whole vector in backward.
@@ -155,7 +156,8 @@ class Layout:
             shape, leading = site.initial.shape, batch
             if among_plates and batch:
                 taken = len(shape) - site.unconstrained_event_dim
-                leading = batch[: max(0, len(batch) - taken)]
+                split = max(0, len(batch) - taken)
+                leading = batch[:split] if set(batch[split:]) <= {1} else batch
             values[site.name] = site.place.working.move(piece.reshape((*leading, *shape)))
         return values
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Unit
+from pyro.distributions import Delta, MaskedDistribution, Unit
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
 from pyro.poutine.indep_messenger import CondIndepStackFrame
@@ -24,12 +24,14 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Independent, VonMises
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
+from pyro_devguide.capture.guards.reachable import ReachableState
 from pyro_devguide.model.masks import Mask
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.placement import placed
 from pyro_devguide.placement.place import Place, tensors_in
-from pyro_devguide.rng import host_generators
+from pyro_devguide.rng import borrowed_generators
 
 Kind = Literal[
     "continuous", "enumerated", "discrete", "observed", "deterministic", "factor", "parameter"
@@ -82,6 +84,25 @@ class TracedSite:
 
     def is_inside(self, plates: Any) -> bool:
         return any(plate.name in plates for plate in self.plates)
+
+
+class Broadcasting(InitMessenger):
+    """Pyro's ``InitMessenger``, with a value for every row of a site's plates.
+
+    ``poutine.reparam`` inside a plate asks for a start before the plate has broadcast the site.
+    """
+
+    def _process_message(self, msg: Any) -> None:
+        if msg["type"] == "sample" and msg["value"] is None and not site_is_subsample(msg):
+            inner = _pyro.HANDLERS[_pyro.HANDLERS.index(self) + 1 :]
+            known = {frame.name for frame in msg["cond_indep_stack"]}
+            for plate in (each for each in inner if isinstance(each, pyro.plate)):
+                if plate.name not in known and plate.dim is not None and plate.subsample_size > 0:
+                    rows = (plate.subsample_size, *[1] * (-plate.dim - 1))
+                    msg["fn"] = msg["fn"].expand(
+                        torch.broadcast_shapes(msg["fn"].batch_shape, rows)
+                    )
+        super()._process_message(msg)
 
 
 class Surveyor(Messenger):
@@ -143,7 +164,8 @@ class Survey:
     plate_sizes: dict[str, int]
     given_indices: frozenset[str]
     """Plates whose ``subsample`` the model passes in itself."""
-    uses_host_generators: bool
+    has_moving_state: bool
+    """Whether each run depends on a generator, iterator or counter outside torch."""
     init: Program
     """An ``init_loc_fn`` with which the model runs."""
 
@@ -153,17 +175,26 @@ class Survey:
     ) -> Survey:
         """Run the model at a central point, since a draw from a wide prior can overflow it."""
 
-        def starting_from(init: Program) -> Survey:
-            start = InitMessenger(
-                lambda site: init(site) if kind_of(site) == "continuous" else None
-            )
-            before = host_generators()
+        def run(init: Program) -> tuple[Surveyor, poutine.Trace]:
+            start = Broadcasting(lambda site: init(site) if kind_of(site) == "continuous" else None)
             checks = nullcontext() if validate else pyro.validation_enabled(False)
-            with poutine.block(), checks, Surveyor() as seen:
+            with poutine.block(), checks, poutine.trace() as tracer, Surveyor() as seen:
                 placed(start(model))(*args, **kwargs)
+            return seen, tracer.trace
+
+        def density(init: Program) -> str:
+            with borrowed_generators(), torch.no_grad(), pyro.validation_enabled(False):
+                return repr(float(run(init)[1].log_prob_sum()))
+
+        def starting_from(init: Program) -> Survey:
+            state = ReachableState({"the model": model, "an argument": (args, kwargs)})
+            seen, _ = run(init)
+            # A log of calls does no harm, but a cursor into the data would be frozen.
+            is_marked = any(each.users and each.changed() for each in state.watched)
+            moves = bool(state.hidden_state()) or (is_marked and density(init) != density(init))
             sizes = {name: plate.size or 0 for name, plate in seen.plates.items()}
-            given, drew = frozenset(seen.given_indices), host_generators() != before
-            return cls(seen.sites, seen.parameters, sizes, given, drew, init)
+            given = frozenset(seen.given_indices)
+            return cls(seen.sites, seen.parameters, sizes, given, moves, init)
 
         try:
             return starting_from(init_to_origin)
@@ -208,6 +239,14 @@ def init_to_origin(site: Any) -> Tensor:
     return transform(like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
 
 
+def init_off_centre(site: Any) -> Tensor | None:
+    """The same for every row, and not zero, at which a coefficient would hide what it scales."""
+    if kind_of(site) == "continuous":
+        transform = bijection(site["fn"].support)
+        return transform(transform.inv(init_to_origin(site)) + 0.3)
+    return site["fn"].enumerate_support()[-1] if site["fn"].has_enumerate_support else None
+
+
 def bare(prior: Any) -> Any:
     """A distribution without the wrappers that only change its shape."""
     while isinstance(prior, Independent | ExpandedDistribution):
@@ -215,10 +254,18 @@ def bare(prior: Any) -> Any:
     return prior
 
 
+def _is_computed(site: Any) -> bool:
+    fn = bare(site["fn"])
+    fn = bare(fn.base_dist) if isinstance(fn, MaskedDistribution) else fn
+    return isinstance(fn, Delta) and (fn.v is site["value"] or fn is not bare(site["fn"]))
+
+
 def kind_of(site: Any) -> Kind:
     if site["infer"].get("_deterministic"):
         return "deterministic"
     if site["is_observed"]:
+        if _is_computed(site):
+            return "deterministic"  # As a reparameteriser leaves the site that it replaces.
         is_factor = isinstance(site["fn"], Unit) or site["infer"].get("is_auxiliary")
         return "factor" if is_factor else "observed"
     if site["infer"].get("enumerate") == "parallel" and site["fn"].has_enumerate_support:

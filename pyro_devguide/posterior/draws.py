@@ -12,12 +12,15 @@ from pyro.infer import infer_discrete
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
+from pyro_devguide.capture.guards.reachable import guards_for
+from pyro_devguide.capture.guards.watch import Guards, torch_settings
 from pyro_devguide.data.sources import Data
 from pyro_devguide.model.handlers import Collect, Hold, Values
 from pyro_devguide.model.survey import LATENT
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.sweep import Sweep, full_shape, watched
+from pyro_devguide.posterior.replicating import Replicating
+from pyro_devguide.posterior.sweep import Sweep, watched
 from pyro_devguide.posterior.vectorized import chunks, voided
 
 
@@ -31,6 +34,10 @@ class Sampler:
     def __init__(self, data: Data, guide: Program, elements: int) -> None:
         self.data, self.guide, self.elements = data, guide, elements
         self._sweeps: dict[Any, Sweep] = {}
+        self._guards: Guards | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_sweeps": {}, "_guards": None}
 
     def draws(self, count: int, names: Sequence[str]) -> Values:
         """Posterior draws of latent and deterministic sites."""
@@ -42,27 +49,27 @@ class Sampler:
         elements = self.data.survey.size(*LATENT)
         return sweep.gather(count, names, elements + 1 if from_guide else self.elements)
 
-    def replicates(self, count: int, names: Sequence[str], posterior: Values) -> Values:
-        """Fresh draws of observed sites, one for each of the ``posterior`` draws."""
-        latent = {n: posterior[n] for n in self.data.survey.names(*LATENT) if n in posterior}
-        sweep = self._sweep(self._run_model, *names)
-        return sweep.gather(count, names, self.elements, latent)
+    def replicates(
+        self, count: int, names: Sequence[str], given: Values, keep: Collection[str] = ()
+    ) -> Values:
+        """Fresh draws of observed sites, each passed on unless it is to be kept.
 
-    def predictions(self, count: int, names: Sequence[str], new: Data) -> Values:
-        """Draws for other arguments, given the fitted sites that keep their shapes there."""
-        fitted, sites = self.data.survey.sites, new.survey.sites
-        reusable = [
-            name
-            for name in self.data.reported("continuous", "discrete")
-            if name in sites and full_shape(fitted[name], self.data) == full_shape(sites[name], new)
-        ]
-        elements = self.elements + sum(site.shape.numel() for site in sites.values())
-        sweep = Sweep(new, self.guide, functools.partial(self._predict, new.model, names))
-        return sweep.gather(count, names, elements, self.draws(count, reusable))
+        There is one for each of the draws that are ``given``. Other latent sites follow the prior.
+        """
+        survey = self.data.survey
+        latent = {name: given[name] for name in survey.names(*LATENT) if name in given}
+        key = "replicates", tuple(names), tuple(latent), tuple(keep)
+        if key not in self._sweeps:
+            options = set(survey.names("observed")), keep, {}
+            run = functools.partial(predicted, self.data.model, self.guide, names, *options)
+            self._sweeps[key] = Sweep(self.data, self.guide, run)
+        return self._sweeps[key].gather(count, names, self.elements, latent)
 
-    def observations(self, names: Sequence[str]) -> Values:
-        sweep = Sweep(self.data, self.guide, functools.partial(self._run_both, names), record=False)
-        return {name: value[0] for name, value in sweep.gather(1, names, 1).items()}
+    def follow_model(self) -> None:
+        """Forget the recordings if the Python state that the model reaches has changed."""
+        if self._guards is None or self._guards.broken():
+            roots = {"the model": self.data.user_model, "an argument": self.data.call}
+            self._sweeps, self._guards = {}, guards_for(roots, bool, torch_settings)[0]
 
     @torch.no_grad()
     def weigh(self, count: int) -> tuple[Tensor, Tensor]:
@@ -115,14 +122,6 @@ class Sampler:
             model(*call[0], **call[1])
         return {name: found.values[name] for name in names}
 
-    def _run_model(self, names: Collection[str], call: Call, rows: Values) -> Values:
-        return self._predict(self.data.model, names, call, rows)
-
-    def _predict(self, model: Program, names: Collection[str], call: Call, rows: Values) -> Values:
-        with Collect(observed=True) as found, Hold({}, redraw=True):
-            placed_pair(model, self.guide)[0](*call[0], **call[1])
-        return {name: found.values[name] for name in names}
-
     def _run_weight(self, names: object, call: Call, rows: Values) -> Values:
         elbo = default_elbo(self.data.survey)
         with Collect() as found:
@@ -132,3 +131,19 @@ class Sampler:
     def _run_watched(self, names: object, call: Call, rows: Values) -> Values:
         guide = placed_pair(self.data.model, self.guide)[1]
         return {"values": watched(self.data, self._latent(guide, call))}
+
+
+def predicted(
+    model: Program,
+    guide: Program,
+    names: Sequence[str],
+    redrawn: Collection[str],
+    fixed: Collection[str],
+    partly_kept: Values,
+    call: Call,
+    rows: Values,
+) -> Values:
+    """One run for a `Sweep`, under `Replicating`. The guide only says where the model runs."""
+    with Replicating(set(names), redrawn, fixed, partly_kept) as found:
+        placed_pair(model, guide)[0](*call[0], **call[1])
+    return {name: found.values[name] for name in names}

@@ -15,7 +15,6 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.distributions.util import sum_rightmost
-from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -24,7 +23,7 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID
 from pyro_devguide.model.masks import Mask
 from pyro_devguide.model.supports import bijection
-from pyro_devguide.model.survey import init_to_origin, kind_of
+from pyro_devguide.model.survey import Broadcasting, init_to_origin, kind_of
 from pyro_devguide.placement import placed
 
 _PREFIX = "dg.fit.padding."
@@ -54,7 +53,7 @@ def _without_effect(data: Data, names: Collection[str]) -> set[str]:
 
     try:
         with poutine.block(), pyro.validation_enabled(False):
-            model = poutine.trace(placed(InitMessenger(near_origin)(data.model)))
+            model = poutine.trace(placed(Broadcasting(near_origin)(data.model)))
             trace = model.get_trace(*data.call[0], **data.call[1])
             sites: Any = [trace.nodes[name] for name in names]
             total = torch.as_tensor(trace.log_prob_sum()) + sum(0 * s["value"].sum() for s in sites)

@@ -73,6 +73,3 @@ class ChainSampler(Sampler):
         with Collect() as found, poutine.mask(mask=False):
             placed_pair(self.data.model, self.guide)[0](*call[0], **call[1])
         return {name: found.values[name] for name in self.values}
-
-    def observations(self, names: Sequence[str]) -> Values:
-        return Sampler(self.data, self.guide, self.elements).observations(names)

@@ -92,8 +92,37 @@ def dataset(
     for dim, given in (coords or {}).items():
         if dim in sizes and len(given) != sizes[dim]:
             raise ValueError(f"coords gives {len(given)} labels for {dim!r}, of size {sizes[dim]}.")
-    labels.update({dim: list(given) for dim, given in (coords or {}).items() if dim in sizes})
-    return xr.Dataset(variables, coords={dim: np.asarray(each) for dim, each in labels.items()})
+    found = {dim: (dim, np.asarray(each)) for dim, each in labels.items()}
+    for dim, given in (coords or {}).items():
+        found |= _coordinates(dim, given) if dim in sizes else {}
+    return xr.Dataset(variables, coords=found)
+
+
+def _coordinates(dim: str, given: Sequence[Any]) -> dict[str, tuple[str, np.ndarray]]:
+    """Labels in types that netCDF can hold. Several levels are joined, and each is also kept."""
+    import pandas as pd
+
+    def plain(labels: Any) -> np.ndarray:
+        index = pd.Index(list(labels))
+        if isinstance(index, pd.PeriodIndex):
+            index = index.to_timestamp()
+        if index.inferred_type in ("date", "datetime", "datetime64"):
+            return pd.to_datetime(index, utc=True).tz_localize(None).to_numpy()
+        return index.to_numpy() if index.dtype.kind in "biufm" else np.array(list(map(str, index)))
+
+    labels = given.tolist() if isinstance(given, Tensor) else given
+    index = labels if isinstance(labels, pd.MultiIndex) else pd.Index(list(labels))
+    if not isinstance(index, pd.MultiIndex):
+        return {dim: (dim, plain(index))}
+    levels = [plain(index.get_level_values(i)) for i in range(index.nlevels)]
+    joined = np.array([", ".join(key) for key in zip(*map(_texts, levels), strict=True)])
+    names = [f"{dim}_{i if name is None else name}" for i, name in enumerate(index.names)]
+    return {dim: (dim, joined)} | {n: (dim, v) for n, v in zip(names, levels, strict=True)}
+
+
+def _texts(labels: np.ndarray) -> list[str]:
+    is_time = labels.dtype.kind == "M"
+    return list(map(str, np.datetime_as_string(labels, "auto") if is_time else labels))
 
 
 def without_slashes(data: xr.Dataset) -> xr.Dataset:
@@ -126,7 +155,7 @@ def summarise(
     for name, variable in posterior.variables.items():
         if name in posterior.coords:
             continue
-        labels = [map(str, posterior.variables[dim].values) for dim in variable.dims[2:]]
+        labels = [_texts(posterior.variables[dim].values) for dim in variable.dims[2:]]
         rows += [
             f"{name}[{', '.join(key)}]" if key else str(name) for key in itertools.product(*labels)
         ]

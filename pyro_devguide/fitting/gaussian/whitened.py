@@ -50,6 +50,7 @@ class WhitenedTrainer(Trainer):
     """``guide`` is one for which ``is_plain_gaussian`` holds, or ``None`` to choose by size."""
 
     steady = frozenset([_STRETCH])
+    _has_one_vector = True
 
     def __init__(
         self, data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool

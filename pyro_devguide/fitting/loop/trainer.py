@@ -14,9 +14,10 @@ import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
+from pyro.infer.autoguide import AutoContinuous, AutoGuide, AutoLaplaceApproximation
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
@@ -122,14 +123,29 @@ class Trainer(ABC):
         own = [store[name] for name in self.data.survey.parameters if name in store]
         self.data.team.copy_first([*self.parameters.values(), *own, *self._buffers().values()])
 
+    def tensors(self) -> list[Tensor]:
+        """All that another fit of the same model or guide might change."""
+        store = _pyro.stored_tensors()
+        found = [store[name] for name in self.data.survey.parameters if name in store]
+        found += self.guide.parameters() if isinstance(self.guide, torch.nn.Module) else ()
+        return [*found, *self.parameters.values(), *self._buffers().values()]
+
     def close(self) -> None:  # noqa: B027
         """Take what was only needed for training out of the param store."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parameters": dict(self.parameters), "buffers": self._buffers()}
+        sites = self.data.survey.names("continuous")
+        return {"parameters": dict(self.parameters), "buffers": self._buffers(), "sites": sites}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        sites = self.data.survey.names("continuous")
+        for was, now in itertools.zip_longest(state.get("sites", sites), sites):  # Not in 0.1's.
+            if was != now and self._has_one_vector:
+                raise ValueError(
+                    f"The saved fit does not match this model: it has site {was!r} where the model "
+                    f"now has {now!r}. Give the sites their old names and order, or fit again."
+                )
         mine = {**self.parameters, **self._buffers()}
         saved = {**state["parameters"], **state["buffers"]}
         for name in sorted(mine.keys() | saved.keys()):
@@ -141,6 +157,11 @@ class Trainer(ABC):
                 )
         for name, tensor in mine.items():
             tensor.copy_(saved[name])
+
+    @property
+    def _has_one_vector(self) -> bool:
+        """Whether the saved state knows sites by their order, and not by name."""
+        return isinstance(self.guide, AutoContinuous)
 
     def _buffers(self) -> dict[str, Tensor]:
         """What training changes besides parameters, such as a batch norm's running means."""

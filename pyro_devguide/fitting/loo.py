@@ -1,0 +1,112 @@
+"""Leave-one-out cross-validation by Pareto-smoothed importance sampling.
+
+See Vehtari, Gelman and Gabry (2017), and for draws from a guide, Magnusson et al. (2019).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from pyro_devguide.fitting.checks.weights import largest_k, smooth
+from pyro_devguide.model.handlers import Values
+from pyro_devguide.posterior.observations import Observed
+from pyro_devguide.posterior.spill import Spill
+
+_SLIGHT = 0.05  # Nats. A row whose log-likelihood varies less leaves the weights' tail as it is.
+
+
+@dataclass(frozen=True, eq=False)
+class Loo:
+    """An estimate of how well a fit would predict each observation, had it not seen it.
+
+    Attributes:
+        elpd: The sum of the log predictive densities. Higher is better.
+        se: Its standard error.
+        pareto_k: For each observation, the tail shape of its importance weights. Above
+            ``largest_k``, its estimate is in doubt, as it is for one that sways the fit.
+        pointwise: Each observation's term of ``elpd``.
+        largest_k: 0.7, or less if there were few draws.
+        rows: By site, the flat positions of its observations, in the order of the above.
+    """
+
+    elpd: float
+    se: float
+    largest_k: float
+    pareto_k: Tensor = field(repr=False)
+    pointwise: Tensor = field(repr=False)
+    rows: dict[str, Tensor] = field(repr=False)
+
+    def influential(self) -> list[tuple[str, int, float]]:
+        """The site, position and k of each observation whose k is too high, the worst first."""
+        found = []
+        for (site, rows), ks in zip(
+            self.rows.items(), self.pareto_k.split(list(map(len, self.rows.values()))), strict=True
+        ):
+            high = ks > self.largest_k
+            found += [
+                (site, *pair) for pair in zip(rows[high].tolist(), ks[high].tolist(), strict=True)
+            ]
+        return sorted(found, key=lambda each: -each[2])
+
+    def doubt(self, method: str) -> str | None:
+        """What to tell the user of a fit whose draws come from ``method``, if anything."""
+        if not (found := self.influential()):
+            return None
+        worst = ", ".join(f"{site}[{row}] (k = {k:.2f})" for site, row, k in found[:5])
+        remedy = "Look at those rows for errors, or try a likelihood with heavier tails."
+        if method == "variational" and 2 * len(found) > len(self.pareto_k):
+            remedy = "With so many, the guide is the likely cause: fit with refine=True."
+        return (
+            f"{len(found):,} of {len(self.pareto_k):,} observations have a Pareto k above "
+            f"{self.largest_k:.2f}, so the estimate may be too high: {worst}. {remedy}"
+        )
+
+
+def leave_one_out(
+    batches: Iterable[tuple[Values, Tensor]], observed: Mapping[str, Observed]
+) -> Loo:
+    """From batches of log-likelihoods and log weights. Memory does not grow with the draws."""
+    rows = {name: each.seen.flatten().nonzero()[:, 0].cpu() for name, each in observed.items()}
+    weights = []
+    with Spill() as spill:
+        for values, log_weights in batches:
+            parts = [
+                values[name].reshape(len(log_weights), -1).cpu()[:, at] for name, at in rows.items()
+            ]
+            table = torch.cat(parts, 1).float()
+            usable = log_weights.isfinite() & ~table.isnan().any(1)
+            spill.append(table[usable])
+            weights.append(log_weights[usable].double())
+        log_weights = torch.cat(weights)
+        if len(log_weights) < 2:
+            raise ValueError("The model has no density at the fit's draws. See result.problems.")
+        log_weights -= log_weights.max()
+        common = smooth(log_weights)
+        blocks = [_estimate(block.double(), log_weights, common) for block in spill.columns()]
+    pointwise, pareto_k = map(torch.cat, zip(*blocks, strict=True))
+    elpd, limit = float(pointwise.sum()), largest_k(len(log_weights))
+    return Loo(elpd, standard_error(pointwise), limit, pareto_k, pointwise, rows)
+
+
+def standard_error(terms: Tensor) -> float:
+    """Of their sum."""
+    return math.sqrt(len(terms) * float(terms.var(correction=0)))
+
+
+def _estimate(
+    log_likelihood: Tensor, log_weights: Tensor, common: tuple[Tensor, float]
+) -> tuple[Tensor, Tensor]:
+    """The log predictive density and Pareto k of each column."""
+    lowest, highest = log_likelihood.aminmax(dim=0)
+    densities = lowest - (common[0] @ (lowest - log_likelihood).exp()).log()
+    shapes = torch.full_like(densities, common[1])
+    for column in (~(highest - lowest < _SLIGHT)).nonzero()[:, 0].tolist():
+        own = log_likelihood[:, column]
+        weights, shapes[column] = smooth(log_weights - own)
+        densities[column] = (weights.log() + own).logsumexp(0)
+    return densities, shapes
