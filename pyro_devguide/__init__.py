@@ -45,6 +45,7 @@ from pyro_devguide.ops import cdist
 from pyro_devguide.patching import patched
 from pyro_devguide.placement import placed
 from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.runner.api import load_run
 from pyro_devguide.svi import (
     SVI,
     CaptureWarning,
@@ -103,6 +104,7 @@ __all__ = [
     "init_to_uniform",
     "init_to_value",
     "load_fit",
+    "load_run",
     "mean_field_entropy",
     "patched",
     "placed",

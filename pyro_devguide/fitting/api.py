@@ -148,12 +148,16 @@ def fit(
 
 
 def load_fit(
-    path: str | os.PathLike[str], model: Callable[..., Any], /, *args: Any, **options: Any
+    path: str | os.PathLike[str] | Mapping[str, Any],
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    **options: Any,
 ) -> FitResult:
     """Open a result that ``FitResult.save`` wrote, given the arguments of its ``fit``.
 
     Args:
-        path: The file.
+        path: The file, or a ``state_dict()``.
         model: The model that was fitted.
         *args: Its arguments.
         **options: The other options of that `fit`.

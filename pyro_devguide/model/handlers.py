@@ -6,7 +6,6 @@ from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor

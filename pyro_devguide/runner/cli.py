@@ -76,6 +76,18 @@ def _check(options: argparse.Namespace) -> None:
         commands.check(trial.config)
 
 
+def _predict(options: argparse.Namespace) -> None:
+    from pyro_devguide.runner import commands
+
+    commands.predict(options.run, options.file, options.output, options.overrides)
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from pyro_devguide.runner import commands
+
+    commands.compare([options.run, *options.others])
+
+
 def _config(options: argparse.Namespace) -> None:
     print(safe_yaml.dump(load_config(options.config, options.overrides).resolved()), end="")
 
@@ -105,6 +117,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name, command, purpose in [
         ("run", _run, "fit the model and write the run folder"),
         ("check", _check, "validate, trace the model and show its sites, without training"),
+        ("predict", _predict, "write predictions for the rows of a new table"),
+        ("compare", _compare, "rank runs by how well they predict their data"),
         ("init", _init, "write a working config, model and table to start from"),
         ("config", _config, "print the config with its defaults and overrides filled in"),
         ("schema", _schema, "print the JSON Schema of a config"),
@@ -115,6 +129,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         add = parsers[name].add_argument
         add("config", type=Path, metavar="CONFIG", help="a YAML file")
         add("overrides", nargs="*", default=[], metavar="key=value", help="such as fit.steps=500")
+    for name in ("predict", "compare"):
+        parsers[name].add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parsers["compare"].add_argument("others", type=Path, nargs="+", metavar="RUN")
+    add = parsers["predict"].add_argument
+    add("file", type=Path, metavar="FILE", help="a table with the model's columns")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="such as data.skip_lines=2")
+    add("--output", type=Path, metavar="PATH", help="default: predictions.csv in the run folder")
+    for name in ("run", "check", "config", "predict", "compare"):
+        add = parsers[name].add_argument
         add("--traceback", action="store_true", help="show Python's traceback on an error")
     earlier = parsers["run"].add_mutually_exclusive_group()
     earlier.add_argument("--resume", action="store_true", help="continue from the checkpoint")

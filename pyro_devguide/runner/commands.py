@@ -1,19 +1,26 @@
-"""What ``run`` and ``check`` do with one config."""
+"""What the commands do with one config, or with finished runs."""
 
 import sys
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pandas as pd
 import pyro
 import torch
 
+from pyro_devguide import files
+from pyro_devguide.fitting import FitWarning
+from pyro_devguide.fitting.comparison import check_same_data, ranked
 from pyro_devguide.model.survey import LATENT
 from pyro_devguide.parallel import ALONE, Team
-from pyro_devguide.runner import folder
+from pyro_devguide.runner import folder, predictions
 from pyro_devguide.runner.experiment import load_experiment
 from pyro_devguide.runner.messages import RunError, note
+from pyro_devguide.runner.reopening import reopen
 from pyro_devguide.runner.report import shown
-from pyro_devguide.runner.results import write_results
+from pyro_devguide.runner.results import csv_text, write_results
 from pyro_devguide.runner.schema import Config
 from pyro_devguide.runner.training import starting_point, train
 
@@ -36,7 +43,6 @@ def run(config: Config, resume: bool = False, overwrite: bool = False, team: Tea
         result, seconds = train(experiment, checkpoint, team)
         if not team.leads:
             return
-        folder.save_codings(config.folder, experiment.codings)
         summary = write_results(experiment, result, seconds)
     print_table(summary.reset_index())
     state = "converged" if result.converged else "not converged"
@@ -68,6 +74,52 @@ def check(config: Config) -> None:
     print_table(pd.DataFrame(rows, columns=["name", "kind", "shape", "device", "dtype"]), len(rows))
     latent, observed = survey.size(*LATENT), survey.size("observed")
     print(f"\nThe config is valid: {latent:,} latent and {observed:,} observed values.")
+
+
+def predict(path: Path, file: Path, output: Path | None, overrides: Sequence[str]) -> None:
+    """Write a row of predictions for each row of ``file``."""
+    experiment, result = reopen(path)
+    output = output or path / folder.PREDICTIONS
+    inputs = [file, *experiment.config.data.file, *map(Path, experiment.inputs["model_files"])]
+    inputs += [path / name for name in (folder.RESOLVED, *folder.existing(path))]
+    if output.is_dir() or output.resolve() in [each.resolve() for each in inputs]:
+        raise RunError(f"the output {output} is a folder, an input or a run's file. Name another.")
+    table = predictions.predict(experiment, result, file, overrides)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(output) as stream:
+        stream.write(csv_text(table).encode(errors="backslashreplace"))
+    print_table(table, 10)
+    print(f"\nPredictions: {output}")
+
+
+def compare(paths: Sequence[Path]) -> None:
+    """Print the runs by their leave-one-out estimates, the best first."""
+    names = [path.resolve().name for path in paths]
+    names = names if len(set(names)) == len(names) else list(map(str, paths))
+    results = {}
+    for name, path in zip(names, paths, strict=True):
+        with _notes_on(name):
+            results[name] = reopen(path)[1]
+    estimates = {}
+    try:
+        check_same_data({name: each._observed_values(None) for name, each in results.items()})
+        for name, result in results.items():
+            with _notes_on(name):
+                estimates[name] = result.loo()
+    except ValueError as error:
+        raise RunError(f"cannot compare: {error}") from error
+    print_table(ranked(estimates).rename_axis("run").reset_index(), len(estimates))
+    print(
+        "\nHigher elpd predicts better. A difference under 4, or under twice its se, decides little."
+    )
+
+
+@contextmanager
+def _notes_on(name: str) -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
+        yield
+    for warning in caught or ():
+        note(f"{name}: {warning.message}")
 
 
 def print_table(table: pd.DataFrame, limit: int = MAX_PRINTED_ROWS) -> None:

@@ -22,13 +22,19 @@ def read_settings(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
     if not isinstance(settings, dict):
         found = "is empty" if settings is None else "does not hold keys and values"
         raise RunError(f"{path} {found}. `pyro-devguide init` writes a config to start from.")
+    settings = overridden(settings, overrides)
+    if settings.get("output") is None:
+        settings["output"] = f"runs/{path.stem}"
+    return settings
+
+
+def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """A copy of ``settings`` with each ``key=value`` applied."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise RunError(f"{quoted(override)} is not of the form key=value, as in fit.steps=500.")
         settings = with_value(settings, key, safe_yaml.parse(text, f"the value of {key}"))
-    if settings.get("output") is None:
-        settings["output"] = f"runs/{path.stem}"
     return settings
 
 

@@ -15,7 +15,6 @@ from pyro_devguide import files
 from pyro_devguide.runner.messages import RunError
 
 FORMAT = 1
-CODINGS_FORMAT = 1
 
 RESOLVED = "resolved.yaml"
 CHECKPOINT = "checkpoint.pt"
@@ -23,11 +22,12 @@ SUMMARY = "summary.csv"
 POSTERIOR = "posterior.nc"
 LOSSES = "losses.csv"
 PARAMETERS = "parameters.pt"
-CODINGS = "columns.json"
+LOO = "loo.csv"
+PREDICTIONS = "predictions.csv"
 REPORT = "report.html"
 # Written last and removed first, so that it marks a finished run.
 DIAGNOSTICS = "diagnostics.json"
-RESULTS = (DIAGNOSTICS, REPORT, SUMMARY, POSTERIOR, LOSSES, PARAMETERS, CODINGS)
+RESULTS = (DIAGNOSTICS, REPORT, SUMMARY, POSTERIOR, LOSSES, PARAMETERS, LOO)
 
 
 @contextmanager
@@ -110,12 +110,6 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
             f"{FORMAT}. Upgrade to resume it."
         )
     return checkpoint
-
-
-def save_codings(folder: Path, codings: dict[str, dict[str, Any]]) -> None:
-    """Store categories and time scales. They could outgrow the limits of ``resolved.yaml``."""
-    stored = {"format": CODINGS_FORMAT, "columns": codings}
-    write(folder / CODINGS, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
 
 
 def diagnostics(folder: Path) -> dict[str, Any] | None:

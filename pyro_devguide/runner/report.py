@@ -1,7 +1,7 @@
 """Self-contained HTML pages for a run and for a sweep. They load nothing and run no script."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -11,6 +11,8 @@ import pandas as pd
 from pyro_devguide.runner import plots
 
 MAX_PLOTS = 24
+MAX_CHECK_PLOTS = 6
+MAX_INFLUENTIAL = 20
 MAX_TABLE_ROWS = 500
 
 
@@ -18,36 +20,98 @@ def run_report(
     title: str,
     diagnostics: Mapping[str, Any],
     plot_loss: Callable[[Any], object],
-    posterior: Any,
+    tree: Any,
+    prior: Any,
+    loo: pd.DataFrame | None,
     summary: pd.DataFrame,
     resolved: str,
 ) -> str:
-    """Diagnostics, the loss curve, the posterior and the config that led to them."""
-    loss = plots.svg(lambda figure: plot_loss(figure.subplots()), 11, 2.8)
+    """The verdict, checks of the model, the posterior, and the config that led to them."""
+    posterior = tree["posterior"].to_dataset()
     sizes = {name: posterior.variables[name].size for name in posterior.data_vars}
-    figures = []
-    for name in _plotted(sizes):
-        image, caption = plots.posterior_plot(posterior[name])
-        heading = f"<figcaption><b>{escape(name)}</b> {caption}</figcaption>"
-        figures.append(f"<figure>{heading}{_image(image, f'Posterior of {name}')}</figure>")
+    priors = {} if prior is None else prior.data_vars
+    figures = (
+        _figure(n, *plots.posterior_plot(posterior[n], priors.get(n))) for n in _plotted(sizes)
+    )
+    loss = plots.svg(lambda figure: plot_loss(figure.subplots()), *plots.SIZE)
     return _page(
         title,
-        _verdict(diagnostics),
+        _verdict(diagnostics, loo),
         _facts(diagnostics),
-        f"<h2>Loss</h2>{_image(loss, 'Loss by step')}",
-        "<h2>Posterior</h2>",
+        _replicates(tree),
+        _influential(diagnostics, loo),
+        f"<h2>{'Prior against posterior' if priors else 'Posterior'}</h2>",
+        "<p>The posterior is blue and the prior grey. Where they agree, the data said little.</p>"
+        * bool(priors),
         _cut_short(MAX_PLOTS, len(sizes), "variables", "posterior.nc"),
-        f'<div class="plots">{"".join(figures)}</div>',
+        _grid(figures),
+        _ranks(posterior, _plotted(sizes)) if posterior.sizes.get("chain", 1) > 1 else "",
         "<h2>Summary</h2>",
         _cut_short(MAX_TABLE_ROWS, len(summary), "rows", "summary.csv"),
         _table(summary.head(MAX_TABLE_ROWS).reset_index()),
+        "<h2>Training</h2>",
+        _grid([_figure("Loss", loss, "of the guide, by step")]),
         f"<h2>Config</h2><pre>{escape(resolved)}</pre>",
     )
 
 
+def _replicates(tree: Any) -> str:
+    if "posterior_predictive" not in tree:
+        return ""
+    observed, drawn = tree["observed_data"], tree["posterior_predictive"]
+    names = [name for name in drawn.data_vars if observed[name].size > 1][:MAX_CHECK_PLOTS]
+    figures = [_figure(name, *plots.replicate_plot(observed[name], drawn[name])) for name in names]
+    return bool(figures) * (
+        "<h2>Data against replicates</h2><p>The data are black. Each blue line is a data set that "
+        "the fitted model simulated. If the data stand out from them, the model misses something."
+        f"</p>{_grid(figures)}"
+    )
+
+
+def _influential(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> str:
+    if loo is None or not diagnostics["loo"]:
+        return ""
+    limit, high = diagnostics["loo"]["largest_k"], _high(diagnostics, loo)
+    text = "Leave-one-out (LOO) finds no row that sways the fit"
+    if len(high):
+        text = (
+            f"Leave-one-out (LOO) finds that {len(high):,} of {len(loo):,} observations sway the "
+            "fit. Look at them for errors. That is usual where each row has a latent value of its own"
+        )
+    plot = _figure("Pareto k", plots.influence_plot(loo["pareto_k"], limit), "of each observation")
+    return "".join(
+        [
+            f"<h2>Influential rows</h2><p>{text}.</p>{_grid([plot])}",
+            _cut_short(MAX_INFLUENTIAL, len(high), "rows", "loo.csv"),
+            _table(high.nlargest(MAX_INFLUENTIAL, "pareto_k")) if len(high) else "",
+        ]
+    )
+
+
+def _high(diagnostics: Mapping[str, Any], loo: pd.DataFrame) -> pd.DataFrame:
+    return loo[loo["pareto_k"] > diagnostics["loo"]["largest_k"]]
+
+
+def _ranks(posterior: Any, names: list[str]) -> str:
+    figures = (_figure(name, *plots.rank_plot(posterior[name])) for name in names[:MAX_CHECK_PLOTS])
+    return (
+        "<h2>Rank plots</h2><p>Each row shows where one chain's draws rank among all. Rows are "
+        f"about level if the chains agree.</p>{_grid(figures)}"
+    )
+
+
+def _figure(name: str, svg: str, caption: str) -> str:
+    heading = f"<figcaption><b>{escape(name)}</b> {escape(caption)}</figcaption>"
+    return f"<figure>{heading}{_image(svg, f'{name}: {caption}')}</figure>"
+
+
+def _grid(figures: Iterable[str]) -> str:
+    return f'<div class="plots">{"".join(figures)}</div>'
+
+
 def sweep_report(title: str, table: pd.DataFrame) -> str:
     """One plot and one table that compare the runs."""
-    plot = _image(plots.sweep_plot(table), "ELBO, Pareto k and time of each run")
+    plot = _image(plots.sweep_plot(table), "LOO, ELBO, Pareto k and time of each run")
     return _page(title, plot, _table(table.drop(columns="run")))
 
 
@@ -70,10 +134,18 @@ def _plotted(sizes: Mapping[str, int]) -> list[str]:
     return first + [name for name in rest if name in largest]
 
 
-def _verdict(diagnostics: Mapping[str, Any]) -> str:
+def _verdict(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> str:
     problems = "".join(f"<li>{escape(problem)}</li>" for problem in diagnostics["problems"])
-    kind, text = ("good", "passed") if diagnostics["reliable"] else ("poor", "did not pass")
-    return f'<div class="{kind}"><b>This fit {text} its checks.</b><ul>{problems}</ul></div>'
+    kind, text = "poor", "<b>This fit did not pass its checks.</b> Do not rely on its numbers yet."
+    if diagnostics["reliable"]:
+        kind = "good"
+        text = (
+            "<b>This fit passed its checks.</b> Its numbers can be taken for the model's posterior. "
+            "Whether the model suits the data is for the plots below to show."
+        )
+        if loo is not None and diagnostics["loo"] and (count := len(_high(diagnostics, loo))):
+            text += f" Some observations sway it: {count:,} of {len(loo):,}."
+    return f'<div class="{kind}">{text}<ul>{problems}</ul></div>'
 
 
 def _facts(diagnostics: Mapping[str, Any]) -> str:
@@ -86,10 +158,10 @@ def _facts(diagnostics: Mapping[str, Any]) -> str:
         "steps": "Steps",
         "seconds": "Seconds",
     }
-    facts = (
-        f"<div><dt>{title}</dt><dd>{escape(shown(diagnostics[key]))}</dd></div>"
-        for key, title in titles.items()
-    )
+    values = {title: shown(diagnostics[key]) for key, title in titles.items()}
+    if loo := diagnostics["loo"]:
+        values["LOO elpd (higher is better)"] = f"{shown(loo['elpd'])} ± {shown(loo['se'])}"
+    facts = (f"<div><dt>{key}</dt><dd>{escape(value)}</dd></div>" for key, value in values.items())
     return f"<dl>{''.join(facts)}</dl>"
 
 

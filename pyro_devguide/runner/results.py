@@ -10,7 +10,7 @@ import torch
 
 from pyro_devguide.fitting import FitResult
 from pyro_devguide.model.survey import LATENT
-from pyro_devguide.runner import folder, record
+from pyro_devguide.runner import checks, folder, record
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import note
 from pyro_devguide.runner.netcdf import netcdf_content
@@ -21,6 +21,8 @@ from pyro_devguide.runner.usercode import blamed_on
 MAX_POSTERIOR_VALUES = 250_000_000
 # Predictive draws of a long table would dwarf the posterior that they come with.
 MAX_PREDICTIVE_VALUES = 10_000_000
+# Past so many, a run leaves out the prior's draws, or leave-one-out, which `compare` still gives.
+MAX_CHECKED_VALUES = 10_000
 
 
 def write_results(experiment: Experiment, result: FitResult, seconds: float) -> pd.DataFrame:
@@ -33,6 +35,11 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
     with blamed_on("drawing from the posterior"):
         summary = result.summary(draws, **labels)
         tree = result.to_datatree(draws, predictive=predictive, **labels)
+        is_small = experiment.survey.size(*LATENT, "deterministic") <= MAX_CHECKED_VALUES
+        prior = checks.prior_draws(experiment, result) if is_small else None
+        is_short = experiment.survey.size("observed") <= MAX_CHECKED_VALUES
+        loo = checks.estimate(result) if is_short else None
+    rows = loo and checks.loo_table(experiment, loo)
     losses = pd.DataFrame({"step": range(1, len(result.losses) + 1), "loss": result.losses.numpy()})
     diagnostics = {
         "format": folder.FORMAT,
@@ -46,6 +53,7 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
         "converged": bool(result.converged),
         "reliable": bool(result.reliable),
         "problems": list(result.problems),
+        "loo": checks.loo_facts(loo, result) if loo and math.isfinite(loo.se) else None,
     }
     folder.write(path / folder.SUMMARY, csv_text(summary.reset_index()))
     folder.write(path / folder.LOSSES, csv_text(losses))
@@ -54,9 +62,9 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
         content = folder.in_memory(lambda file: torch.save(parameters, file))
         folder.write(path / folder.PARAMETERS, content)
     title, resolved = path.name, record.resolved_text(experiment)
-    report = run_report(
-        title, diagnostics, result.plot_loss, tree["posterior"].to_dataset(), summary, resolved
-    )
+    if rows is not None:
+        folder.write(path / folder.LOO, csv_text(rows))
+    report = run_report(title, diagnostics, result.plot_loss, tree, prior, rows, summary, resolved)
     folder.write(path / folder.REPORT, report)
     folder.write(path / folder.DIAGNOSTICS, json.dumps(diagnostics, indent=2) + "\n")
     return summary
@@ -90,4 +98,4 @@ def csv_text(table: pd.DataFrame) -> str:
         return f"'{cell}" if is_formula else cell
 
     text = table.select_dtypes(exclude=["number", "bool"]).map(inert)
-    return table.assign(**text).to_csv(index=False, lineterminator="\n")
+    return table.assign(**text).rename(columns=inert).to_csv(index=False, lineterminator="\n")

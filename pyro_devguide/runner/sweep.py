@@ -17,7 +17,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
+from pyro_devguide.fitting.comparison import ranked
+from pyro_devguide.fitting.loo import Loo
 from pyro_devguide.runner import folder, record, safe_yaml
+from pyro_devguide.runner.checks import stored_estimate
 from pyro_devguide.runner.commands import print_table
 from pyro_devguide.runner.config import read_settings, validate, with_value
 from pyro_devguide.runner.messages import RunError
@@ -83,6 +86,7 @@ def run_sweep(path: Path, trials: list[Trial], jobs: int, overwrite: bool) -> No
             print(f"skipping {skipped} finished of {len(trials)} runs", flush=True)
         failed = _run_all(pending, jobs, "--overwrite" if overwrite else "--resume")
         table = pd.DataFrame([_row(trial, trial.name in failed) for trial in trials])
+        table = table.join(_compared([t for t in trials if t.name not in failed]), on="run")
         folder.write(path / TABLE, csv_text(table))
         folder.write(path / PAGE, sweep_report(path.name, table))
     print_table(table.drop(columns="run"), len(table))
@@ -90,6 +94,16 @@ def run_sweep(path: Path, trials: list[Trial], jobs: int, overwrite: bool) -> No
     if failed:
         reasons = "".join(f"\n{name}: {reason}" for name, reason in failed.items())
         raise RunError(f"{len(failed)} of {len(trials)} runs failed; each has a {LOG}.{reasons}")
+
+
+def _compared(trials: list[Trial]) -> pd.DataFrame:
+    """Leave-one-out estimates. Differences are from the best of the runs on the same data."""
+    by_data: dict[str, dict[str, Loo]] = {}
+    for trial in trials:
+        if stored := stored_estimate(trial.config.folder):
+            by_data.setdefault(stored[0], {})[trial.name] = stored[1]
+    tables = [ranked(each) for each in by_data.values()] or [pd.DataFrame()]
+    return pd.concat(tables).reindex(columns=["elpd", "se", "difference", "difference_se"])
 
 
 def _row(trial: Trial, failed: bool) -> dict[str, Any]:

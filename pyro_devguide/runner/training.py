@@ -56,20 +56,12 @@ def train(
         pyro.clear_param_store()
         result = fit(
             experiment.model,
-            kwargs=experiment.arguments,
-            guide=experiment.guide,
-            elbo=experiment.elbo,
-            optimizer=experiment.optimizer,
             steps=steps and min(steps, max_steps or steps),
             max_steps=None if steps else max_steps,
-            particles=config.fit.particles,
-            refine=config.fit.refine,
-            seed=config.seed,
             shard=config.data.plate if team.size > 1 else None,
-            row_args=experiment.row_arguments or None,
             callbacks=[saver],
             resume=checkpoint and checkpoint["fit"],
-            **_minibatches(experiment),
+            **fit_options(experiment),
         )
         if result.interrupted:  # In the middle of a block, where there is no state to resume.
             raise KeyboardInterrupt
@@ -78,11 +70,16 @@ def train(
     return result, saver.seconds
 
 
-def _minibatches(experiment: Experiment) -> dict[str, Any]:
-    size, plate = experiment.config.fit.batch_size, experiment.config.data.plate
-    if size is None or plate is None or size >= experiment.survey.plate_sizes[plate]:
-        return {}
-    return {"batch_size": size, "plate": plate}
+def fit_options(experiment: Experiment) -> dict[str, Any]:
+    """Those that a saved fit must be given again."""
+    config, plate = experiment.config, experiment.config.data.plate
+    options = {key: getattr(experiment, key) for key in ("guide", "elbo", "optimizer")}
+    options |= {"kwargs": experiment.arguments, "row_args": experiment.row_arguments or None}
+    options |= {"particles": config.fit.particles, "refine": config.fit.refine, "seed": config.seed}
+    size = config.fit.batch_size
+    if size is not None and plate is not None and size < experiment.survey.plate_sizes[plate]:
+        options |= {"batch_size": size, "plate": plate}
+    return options
 
 
 class _Saver:

@@ -1,6 +1,6 @@
 """Binding columns to the arguments of a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -81,8 +81,38 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
     if spec.row_labels:
         labels = (find(columns, spec.row_labels) or _absent(columns, spec.row_labels, None)).cells
         labels = labels[kept] if kept is not None and len(labels) == len(kept) else labels
-        data.row_labels = [cells.label(label) for label in np.ravel(cells.dates_as_text(labels))]
+        data.row_labels = _labels(labels)
     return data
+
+
+def load_rows(spec: DataSpec, needed: Sequence[str], dtype: torch.dtype) -> tuple[Data, np.ndarray]:
+    """The ``needed`` of the spec's columns, and whether each row was kept. All rows get labels.
+
+    The other columns only help to find the table. A category outside ``levels`` is added to them.
+    """
+    data, columns = Data(), _read_sources(spec, _request(spec, spec.columns, False))
+    arguments = []
+    for name in needed:
+        sources = _sources(name, spec.columns[name])
+        found = [find(columns, source) or _absent(columns, source, name) for source in sources]
+        for column in (each for each in found if not each.cells.ndim):
+            raise RunError(f"{column.source}: {quoted(column.name)} needs a value for each row.")
+        arguments.append(Argument(name, spec.columns[name], found, spec, open_levels=True))
+    read = [part.column for each in arguments for part in each.parts] or [
+        column for column in columns if column.cells is not None and column.cells.ndim
+    ]
+    if not read:
+        name, how = next(iter(spec.columns.items()))
+        _absent(columns, _sources(name, how)[0], name)
+    kept = _fill(data, arguments, spec.missing, dtype)
+    labels = find(columns, spec.row_labels) if spec.row_labels else None
+    if labels is not None and len(labels.cells) == len(read[0].cells):
+        data.row_labels = _labels(labels.cells)
+    return data, np.ones(len(read[0].cells), dtype=bool) if kept is None else kept
+
+
+def _labels(values: Any) -> list[str]:
+    return [cells.label(label) for label in np.ravel(cells.dates_as_text(values))]
 
 
 def _sources(name: str, spec: ColumnSpec) -> list[str]:

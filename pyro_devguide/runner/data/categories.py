@@ -24,9 +24,12 @@ _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def categories(
-    column: Column, levels: Sequence[str] | None, missing: Collection[str]
+    column: Column, levels: Sequence[str] | None, missing: Collection[str], extend: bool = False
 ) -> tuple[np.ndarray, list[str]]:
-    """A column as codes from 0, with NaN where a value is missing, and the label of each code."""
+    """A column as codes from 0, with NaN where a value is missing, and the label of each code.
+
+    With ``extend``, labels that are not among the ``levels`` are added after them.
+    """
     cells = column.cells.numpy() if isinstance(column.cells, torch.Tensor) else column.cells
     codes, distinct = pd.factorize(dates_as_text(cells).ravel())
     labels = [label(cell) for cell in distinct]
@@ -38,6 +41,8 @@ def categories(
             ranked = (labels[code] for code in np.argsort(-counts, kind="stable"))
             levels = _levels(name for name in ranked if name not in code_of)
         levels = [label(level) for level in levels]
+        if extend:
+            levels += _unseen(set(labels) - code_of.keys(), levels)
         code_of |= {name: i for i, name in enumerate(levels)}
         for name in labels:
             if name not in code_of:
@@ -70,12 +75,25 @@ class _LabelError(Exception):
     """A label, and what is wrong with it."""
 
 
+def _likeness(name: str) -> str:
+    folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"\.0?$", "", folded)
+
+
+def _unseen(labels: set[str], levels: Sequence[str]) -> list[str]:
+    known, unseen = {_likeness(level): level for level in levels}, sorted(labels - set(levels))
+    for name in (each for each in unseen if _likeness(each) in known):
+        raise _LabelError(
+            name, f"looks like the fit's {quoted(known[_likeness(name)])}. Spell it so."
+        )
+    return _levels(unseen)
+
+
 def _levels(labels: Iterable[str]) -> list[str]:
     """The distinct labels in order. Two that may differ only by a slip of the hand are refused."""
     seen: dict[str, str] = {}
     for name in labels:
-        likeness = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-        if (other := seen.setdefault(re.sub(r"\.0?$", "", likeness), name)) != name:
+        if (other := seen.setdefault(_likeness(name), name)) != name:
             raise _LabelError(
                 name,
                 f"looks like {quoted(other)}. Spell them alike or, if they are different "

@@ -21,7 +21,14 @@ _NUMPY_DTYPES = {torch.float32: np.float32, torch.int64: np.int64}
 class Argument:
     """An argument of the model on its way from columns to a tensor."""
 
-    def __init__(self, name: str, how: ColumnSpec, columns: list[Column], spec: DataSpec) -> None:
+    def __init__(
+        self,
+        name: str,
+        how: ColumnSpec,
+        columns: list[Column],
+        spec: DataSpec,
+        open_levels: bool = False,
+    ) -> None:
         self.name, self.how = name, how
         # The categories, or the names of a matrix's columns.
         self.labels: list[str] | None = None
@@ -34,7 +41,9 @@ class Argument:
             if how.type in ("category", "date") and is_sparse(column.cells):
                 raise RunError(f"{column.source}: a sparse matrix cannot have `type: {how.type}`.")
             if how.type == "category":
-                values, self.labels = categories(column, how.levels, spec.missing_values)
+                values, self.labels = categories(
+                    column, how.levels, spec.missing_values, open_levels
+                )
             elif how.type == "date":
                 values, self.zoned = dates.moments(column, how.format, spec.missing_values)
                 if self.origin and self.zoned != bool(self.origin.tzinfo):

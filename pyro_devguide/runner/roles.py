@@ -1,0 +1,96 @@
+"""What a fitted model's arguments and sites are to the rows of its table."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from pyro import poutine
+from pyro.distributions import MaskedDistribution
+
+from pyro_devguide.model.handlers import full_plates
+from pyro_devguide.model.survey import Broadcasting, bare, init_off_centre, kind_of
+from pyro_devguide.placement import placed
+from pyro_devguide.placement.place import tensors_in
+from pyro_devguide.rng import private_rng
+from pyro_devguide.runner.experiment import Experiment
+from pyro_devguide.runner.messages import RunError
+
+
+class Roles(NamedTuple):
+    rows: int
+    predictors: list[str]
+    responses: list[str]
+    """Arguments with an entry for each row that are only observed: no distribution uses them."""
+    classes: dict[str, list[str]]
+    """For each observed site that is categorical, the names of its classes."""
+
+
+def roles(experiment: Experiment) -> Roles:
+    arguments = experiment.arguments
+    tensors = {name: v for name, v in arguments.items() if torch.is_tensor(v) and v.ndim}
+    if not tensors:
+        raise RunError("the run's model takes no columns, so there is nothing to predict from.")
+    names = experiment.row_arguments or [
+        name for name, tensor in tensors.items() if len(tensor) == max(map(len, tensors.values()))
+    ]
+    sites = _sites(experiment, arguments)
+    observed = {name: site for name, site in sites.items() if kind_of(site) == "observed"}
+    responses = [name for name in names if _is_response(experiment, name, sites)]
+    predictors = [name for name in names if name not in responses]
+    classes = {name: _classes(experiment, site) for name, site in observed.items()}
+    return Roles(len(tensors[names[0]]), predictors, responses, classes)
+
+
+@torch.no_grad()
+def _sites(experiment: Experiment, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    model = poutine.trace(placed(Broadcasting(init_off_centre)(experiment.model)))
+    with poutine.block(), full_plates(), private_rng(experiment.device, seed=0):
+        nodes = model.get_trace(**arguments).nodes
+    return {name: site for name, site in nodes.items() if site["type"] == "sample"}
+
+
+def _is_response(experiment: Experiment, name: str, sites: Mapping[str, Any]) -> bool:
+    """Whether other values in this column leave every distribution as it is."""
+    column = experiment.arguments[name]
+    if column.layout is not torch.strided:
+        return False
+    if _same([column], [column.roll(1, 0)]):  # A constant column has no other values to try.
+        return any(site["value"] is column for site in sites.values())
+    try:
+        # Both a new order and a new total.
+        others = [column.roll(1, 0), column[:1].expand_as(column)]
+        runs = [_sites(experiment, experiment.arguments | {name: each}) for each in others]
+    except (ValueError, RuntimeError, IndexError):  # The model depends on its values.
+        return False
+    drawn = [site for site in sites if kind_of(sites[site]) not in ("deterministic", "factor")]
+    return all(
+        site in run and _same(_inputs(sites[site]), _inputs(run[site]))
+        for run in runs
+        for site in drawn
+    )
+
+
+def _inputs(site: Any) -> list[torch.Tensor]:
+    """A mask that hides the gaps in a response is no part of what is predicted."""
+    fn = bare(site["fn"])
+    return list(tensors_in(fn.base_dist if isinstance(fn, MaskedDistribution) else fn))
+
+
+def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    return len(first) == len(second) and all(
+        a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _classes(experiment: Experiment, site: Any) -> list[str]:
+    fn, value = bare(site["fn"]), torch.as_tensor(site["value"])
+    is_categorical = isinstance(fn, torch.distributions.Categorical)
+    if not (is_categorical or isinstance(fn, torch.distributions.Bernoulli)):
+        return []
+    count = fn.param_shape[-1] if is_categorical else 2
+    for name, coding in experiment.codings.items():
+        levels = coding.get("levels", ())
+        if len(levels) == count and _same([experiment.arguments[name]], [value]):
+            return levels
+    return list(map(str, range(count))) if is_categorical else []
