@@ -173,7 +173,9 @@ def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Ent
     pull = (weighted @ (anchor.reshape(-1) - loc))[:, None]
     whitened = torch.linalg.solve_triangular(root, pull, upper=False) + free.reshape(-1, 1)
     value = loc + colour(torch.linalg.solve_triangular(root.T, whitened, upper=True)[:, 0])
-    return Entries._make(x.reshape(free.shape) for x in (value, loc, scale, scale / root.diagonal()))
+    return Entries._make(
+        x.reshape(free.shape) for x in (value, loc, scale, scale / root.diagonal())
+    )
 
 
 def _on_circle(free: Tensor, anchor: Tensor) -> Entries:
