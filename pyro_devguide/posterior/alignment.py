@@ -107,10 +107,11 @@ def overlap(extents: Sequence[Extent]) -> tuple[slice, ...]:
 
 def arrays_in(model: Program, call: Call) -> dict[str, Tensor]:
     """The tensors and numeric arrays among a call's arguments, by name."""
-    inner, named = peel(model)[1], {**dict(enumerate(call[0])), **call[1]}
+    inner = peel(model)[1]
+    named: dict[Any, Any] = {**dict(enumerate(call[0])), **call[1]}
     with suppress(TypeError, ValueError):  # It has no signature, or is about to refuse the call.
         signature = inspect.signature(getattr(inner, "forward", inner))
-        named = signature.bind_partial(*call[0], **call[1]).arguments  # type: ignore[assignment]
+        named = signature.bind_partial(*call[0], **call[1]).arguments
     found: dict[str, Tensor] = {}
     pending: list[tuple[str, Any]] = [(str(key), item) for key, item in named.items()]
     while pending:

@@ -60,8 +60,8 @@ class Sampler:
         latent = {name: given[name] for name in survey.names(*LATENT) if name in given}
         key = "replicates", tuple(names), tuple(latent), tuple(keep)
         if key not in self._sweeps:
-            options = set(survey.names("observed")), keep, {}
-            run = functools.partial(predicted, self.data.model, self.guide, names, *options)
+            model, observed = self.data.model, set(survey.names("observed"))
+            run = functools.partial(predicted, model, self.guide, names, observed, keep, {})
             self._sweeps[key] = Sweep(self.data, self.guide, run)
         return self._sweeps[key].gather(count, names, self.elements, latent)
 

@@ -109,9 +109,7 @@ def compare(paths: Sequence[Path]) -> None:
     except ValueError as error:
         raise RunError(f"cannot compare: {error}") from error
     print_table(ranked(estimates).rename_axis("run").reset_index(), len(estimates))
-    print(
-        "\nHigher elpd predicts better. A difference under 4, or under twice its se, decides little."
-    )
+    print("\nHigher elpd predicts better. A difference under 4, or twice its se, decides little.")
 
 
 @contextmanager

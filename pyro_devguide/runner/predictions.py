@@ -45,10 +45,10 @@ def predict(
     if not columns:
         raise RunError("the model has no observed site with a value for each row.")
     if not kept.all():
-        note(f"{(~kept).sum():,} rows of {path} lack a value, so their predictions are empty.")
+        note(f"predictions are empty where {path} lacks a value: in {(~kept).sum():,} of its rows.")
     table = pd.DataFrame(columns, np.flatnonzero(kept)).reindex(range(len(kept)))
-    name = experiment.config.data.row_labels if labels else "row"
-    table.insert(0, str(name), labels or np.arange(1, len(kept) + 1), allow_duplicates=True)
+    heading = experiment.config.data.row_labels if labels else "row"
+    table.insert(0, str(heading), labels or np.arange(1, len(kept) + 1), allow_duplicates=True)
     return table
 
 

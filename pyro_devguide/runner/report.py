@@ -76,7 +76,7 @@ def _influential(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> st
     if len(high):
         text = (
             f"Leave-one-out (LOO) finds that {len(high):,} of {len(loo):,} observations sway the "
-            "fit. Look at them for errors. That is usual where each row has a latent value of its own"
+            "fit. Look at them for errors. That is usual if each row has its own latent value"
         )
     plot = _figure("Pareto k", plots.influence_plot(loo["pareto_k"], limit), "of each observation")
     return "".join(
@@ -140,7 +140,7 @@ def _verdict(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> str:
     if diagnostics["reliable"]:
         kind = "good"
         text = (
-            "<b>This fit passed its checks.</b> Its numbers can be taken for the model's posterior. "
+            "<b>This fit passed its checks.</b> Its numbers describe the model's posterior. "
             "Whether the model suits the data is for the plots below to show."
         )
         if loo is not None and diagnostics["loo"] and (count := len(_high(diagnostics, loo))):

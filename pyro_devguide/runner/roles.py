@@ -8,6 +8,7 @@ from pyro import poutine
 from pyro.distributions import MaskedDistribution
 
 from pyro_devguide.model.handlers import full_plates
+from pyro_devguide.model.supports import bijection
 from pyro_devguide.model.survey import Broadcasting, bare, init_off_centre, kind_of
 from pyro_devguide.placement import placed
 from pyro_devguide.placement.place import tensors_in
@@ -43,14 +44,24 @@ def roles(experiment: Experiment) -> Roles:
 
 @torch.no_grad()
 def _sites(experiment: Experiment, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    model = poutine.trace(placed(Broadcasting(init_off_centre)(experiment.model)))
+    model = poutine.trace(placed(Broadcasting(_init_unevenly)(experiment.model)))
     with poutine.block(), full_plates(), private_rng(experiment.device, seed=0):
         nodes = model.get_trace(**arguments).nodes
     return {name: site for name, site in nodes.items() if site["type"] == "sample"}
 
 
+def _init_unevenly(site: Any) -> torch.Tensor | None:
+    """Equal effects would hide the column that picks among them."""
+    value = init_off_centre(site)
+    if value is None or kind_of(site) != "continuous":
+        return value
+    transform = bijection(site["fn"].support)
+    free = transform.inv(value)
+    return transform(free + 0.1 * torch.rand_like(free))
+
+
 def _is_response(experiment: Experiment, name: str, sites: Mapping[str, Any]) -> bool:
-    """Whether other values in this column leave every distribution as it is."""
+    """Whether other values in this column change what is observed, and no distribution."""
     column = experiment.arguments[name]
     if column.layout is not torch.strided:
         return False
@@ -63,11 +74,14 @@ def _is_response(experiment: Experiment, name: str, sites: Mapping[str, Any]) ->
     except (ValueError, RuntimeError, IndexError):  # The model depends on its values.
         return False
     drawn = [site for site in sites if kind_of(sites[site]) not in ("deterministic", "factor")]
-    return all(
+    if not all(
         site in run and _same(_inputs(sites[site]), _inputs(run[site]))
         for run in runs
         for site in drawn
-    )
+    ):
+        return False
+    before, after = ([torch.as_tensor(run[n]["value"]) for n in drawn] for run in (sites, runs[0]))
+    return not _same(before, after)
 
 
 def _inputs(site: Any) -> list[torch.Tensor]:

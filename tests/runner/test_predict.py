@@ -73,7 +73,7 @@ def predict(project, content, *words, name="new.csv"):
 def test_fit_predict_compare_and_reopen(fitted):
     new = "Site;ID;Day\r\nBö;=1+1;21.03.2024\r\nÇa;b;20.02.2024\r\nÅsa;gap;\r\nÅsa;d;13.02.2024\r\n"
     outcome, table = predict(fitted, new.encode("utf-16"))
-    assert "no 'Ça' in 'site'" in outcome.err and "1 rows" in outcome.err
+    assert "no 'Ça' in 'site'" in outcome.err and "in 1 of its rows" in outcome.err
     assert list(table) == ["id", "y_mean", "y_sd", "y_5%", "y_50%", "y_95%"]
     assert table["id"].tolist() == ["'=1+1", "b", "gap", "d"] and table.iloc[2, 1:].isna().all()
     (mean, sd), table = exact([30, 0, -7], [1, 2, 0]), table.dropna()
@@ -166,6 +166,7 @@ def test_a_loop_over_rows_forecasts_and_a_lagged_response_is_needed(project):
     assert "no column 'y'" in predict(project, "t,z\n1,1\n")[0].err
 
 
+@pytest.mark.filterwarnings("default::pyro_devguide.FitWarning")
 def test_a_likelihood_that_cannot_be_sampled_costs_the_report_one_section(project):
     project.model("""
         def regression(y):

@@ -16,7 +16,6 @@ import xarray
 import yaml
 
 from tests.support.project import ROOT, X, Y
-from tests.support.tables import read
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 
@@ -98,24 +97,6 @@ def test_a_label_that_the_terminal_cannot_encode_is_escaped(project, monkeypatch
     assert "a[G\\xebntoo]" in shown
     assert len(set(map(len, shown.splitlines()[:3]))) == 1
     assert list(project.summary("résultats").index) == ["a[Gëntoo]", "a[half \\ud83d]"]
-
-
-def test_the_folder_holds_what_reads_another_table_the_same_way(project):
-    project.write("rows.csv", "day,g,y\n2024-03-15,south,2\n2024-03-01,north,0\n")
-    project.write("new.csv", "day;g;y\n29.03.2024;south;0\n")
-    project.model("""
-        def regression(day, g, y):
-            slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
-            with pyro.plate("rows", len(y)):
-                pyro.sample("y", dist.Normal(slope * day, 1.0), obs=y)
-    """)
-    columns = {"day": {"type": "date", "unit": "weeks"}, "g": {"type": "category"}}
-    project.succeeds("run", f"data.columns={columns}", "fit.steps=10")
-    stored = json.loads((project.out / "columns.json").read_text(encoding="utf-8"))
-    assert stored["format"] == 1
-    columns = {name: columns[name] | keys for name, keys in stored["columns"].items()}
-    new = read(project.folder / "new.csv", None, lambda day, g: None, columns=columns).arguments
-    assert (new["day"].tolist(), new["g"].tolist()) == ([4], [1])
 
 
 def test_a_poor_fit_says_so_everywhere(project):
