@@ -5,8 +5,9 @@ theme: readthedocs
 
 nav:
   - index.md
+  - tutorial.md
   - migrating.md
-  - Inference: [fitting.md, log-density.md, guides.md, elbo.md, placement.md]
+  - Inference: [fitting.md, sampling.md, predicting.md, log-density.md, guides.md, elbo.md, placement.md]
   - Speed: [compilation.md, native.md, scaling.md, cdist.md]
   - The runner: [runner.md, data-files.md, sweeps.md]
   - api.md
@@ -15,6 +16,7 @@ nav:
       - benchmarks/speed.md
       - benchmarks/fit.md
       - benchmarks/elbo.md
+      - benchmarks/hierarchical.md
       - benchmarks/predictive.md
       - benchmarks/parallel.md
       - benchmarks/tables.md
