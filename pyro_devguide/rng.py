@@ -116,9 +116,3 @@ class Streams:
         host = nullcontext() if torch_only else private_host_rng(seed)
         with private_rng(*self.devices, seed=seed), host:
             yield
-
-
-def host_generators() -> object:
-    """A value that changes whenever Python's or NumPy's global generator is used."""
-    _, key, *position = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), position
