@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
 from pyro_devguide.capture.record.memory import memory_order
 from pyro_devguide.capture.record.noise import shorten_permutations
 from pyro_devguide.capture.record.recording import Recording, collector_paused
+
+_Gradient = TypeVar("_Gradient", Window, Tensor)
 
 
 class Disagreement(Exception):
@@ -163,9 +165,8 @@ class Step(CapturedFunction):
         def eager_gradient(value: Value) -> Tensor:
             if value not in recording.gradients:
                 return torch.zeros(value.size, dtype=value.dtype, device=value.device)
-            order = memory_order(recording.tape.inputs[value].tensor)
-            gradient = recording.gradients[value]
-            return (gradient if order is None else gradient.permute(order)).reshape(-1)
+            leaf = recording.tape.inputs[value].tensor
+            return _in_memory_order(recording.gradients[value], leaf).reshape(-1)
 
         members, expected = self.inputs.members, [torch.tensor(True), recording.loss]
         expected += [torch.cat(list(map(eager_gradient, members[i]))) for i in self._trained]
@@ -173,6 +174,6 @@ class Step(CapturedFunction):
             raise Disagreement("the batched graph did not reproduce the eager loss and gradients")
 
 
-def _in_memory_order(gradient: Window, leaf: Tensor) -> Window:
+def _in_memory_order(gradient: _Gradient, leaf: Tensor) -> _Gradient:
     order = memory_order(leaf)
     return gradient if order is None else gradient.permute(order)

@@ -20,7 +20,7 @@ _OPTIONS = {
 
 
 def options(graph: fx.Graph) -> dict[str, Any]:
-    """Those that this version of torch knows.
+    """The options for ``graph``, less any that this version of torch lacks.
 
     Inductor writes an elementwise operand out again at each use, so twenty turns of
     ``u + a * u * (1 - u)`` would take hours. It can be told to store shared results sooner.

@@ -55,7 +55,7 @@ class NativeCompilation(Compilation):
 
 
 class Native(Backend):
-    """``kernels`` and ``aten_calls`` count the parts of a run, and ``source`` is its C text."""
+    """A run has so many ``kernels``, and the ``aten_calls`` listed. ``source`` is its C text."""
 
     name = "native"
     description = "run as native code"
