@@ -31,7 +31,7 @@ class Loo:
             ``largest_k``, its estimate is in doubt, as it is for one that sways the fit.
         pointwise: Each observation's term of ``elpd``.
         largest_k: 0.7, or less if there were few draws.
-        rows: By site, the flat positions of its observations, in the order of the above.
+        rows: By site, the flat positions of its observations, in the order of ``pointwise``.
     """
 
     elpd: float
@@ -70,7 +70,7 @@ class Loo:
 def leave_one_out(
     batches: Iterable[tuple[Values, Tensor]], observed: Mapping[str, Observed]
 ) -> Loo:
-    """From batches of log-likelihoods and log weights. Memory does not grow with the draws."""
+    """Estimate from batches of log-likelihoods and log weights, in bounded memory."""
     rows = {name: each.seen.flatten().nonzero()[:, 0].cpu() for name, each in observed.items()}
     weights = []
     with Spill() as spill:
@@ -94,7 +94,7 @@ def leave_one_out(
 
 
 def standard_error(terms: Tensor) -> float:
-    """Of their sum."""
+    """The standard error of the sum of ``terms``."""
     return math.sqrt(len(terms) * float(terms.var(correction=0)))
 
 

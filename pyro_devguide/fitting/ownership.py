@@ -18,7 +18,7 @@ _FITTED: Any = WeakIdKeyDictionary()  # The tensors that earlier fits trained.
 
 @contextmanager
 def earlier_modules_set_aside() -> Iterator[None]:
-    """Or a second network under the same name would find the first one's weights in the store."""
+    """Hide earlier fits' weights from the store, where a network of that name would find them."""
     stored = _pyro.stored_tensors().items()
     names = [n for n, t in stored if isinstance(t, torch.nn.Parameter) and t in _FITTED]
     aside = {name: _pyro.pop_param(name) for name in names}
@@ -53,7 +53,7 @@ class Snapshot:
 
     @contextmanager
     def values(self) -> Iterator[None]:
-        """And they have their values, even if a later fit has trained the same network or guide."""
+        """Like `store`, and the tensors have their old values, even if trained again since."""
         with self.store(), ExitStack() as undo:
             for tensor, value in self._values:
                 if tensor.shape == value.shape and not tensor.equal(value.to(tensor)):

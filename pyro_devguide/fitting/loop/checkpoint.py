@@ -13,7 +13,7 @@ from pyro_devguide import files
 
 FORMAT = "pyro_devguide.fit"
 VERSION = 2
-"""It adds non-centred coordinates and chains to version 1."""
+"""Version 2 adds non-centred coordinates and chains to version 1."""
 _PARTS = {"seed", "step", "round_start", "losses", "good_losses"}
 _PARTS |= {"schedule", "trainer", "optimiser", "monitor"}
 

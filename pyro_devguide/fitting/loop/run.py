@@ -11,6 +11,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
+from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.monitor import Monitor
 from pyro_devguide.fitting.loop.parameters import Optimiser
@@ -220,7 +221,7 @@ class Run:
         try:
             with self.streams("fault"):
                 self.trainer.raise_fault()
-        except (ValueError, FloatingPointError, torch.linalg.LinAlgError) as error:
+        except INVALID as error:
             error.add_note(advice)
             raise
         raise FloatingPointError(advice)
