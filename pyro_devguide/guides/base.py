@@ -19,8 +19,9 @@ from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
 from pyro_devguide.guides.machinery.moving import Change
 from pyro_devguide.guides.machinery.names import Keys
 from pyro_devguide.guides.machinery.plates import by_name, check_sizes, recreate
-from pyro_devguide.guides.machinery.summaries import Levels, Values
+from pyro_devguide.guides.machinery.summaries import Levels
 from pyro_devguide.model import dry_run
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.initial import Initializer
 from pyro_devguide.model.rows import Rows, draws_own_rows, read_rows, with_all_rows
 from pyro_devguide.model.supports import bijection

@@ -11,8 +11,8 @@ from pyro.infer import autoguide
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery import summaries
 from pyro_devguide.guides.machinery.lifecycle import Device, DType
-from pyro_devguide.guides.machinery.summaries import Values
 from pyro_devguide.guides.machinery.transforming import Marginals, TransformingGuide
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import Request
 

@@ -15,7 +15,7 @@ from pyro.ops.tensor_utils import periodic_repeat
 from pyro_devguide.guides.base import AutoGuide
 from pyro_devguide.guides.machinery.names import Keys, assign
 from pyro_devguide.guides.machinery.plates import visited_sites, within
-from pyro_devguide.guides.machinery.summaries import Values
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.placement.place import Place
 
 _FAMILIES = (dist.Bernoulli, dist.Categorical, dist.OneHotCategorical)

@@ -15,8 +15,8 @@ from pyro.infer.autoguide import gaussian
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery.dependent import DependentGuide
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
-from pyro_devguide.guides.machinery.summaries import Values
 from pyro_devguide.guides.machinery.transforming import Marginals
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.placement.choice import Request
 
 

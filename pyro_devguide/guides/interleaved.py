@@ -26,8 +26,9 @@ from pyro_devguide.guides.machinery import store, summaries
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
 from pyro_devguide.guides.machinery.moving import Change
 from pyro_devguide.guides.machinery.names import Keys, assign
-from pyro_devguide.guides.machinery.summaries import Levels, Values, latent_sites
+from pyro_devguide.guides.machinery.summaries import Levels, latent_sites
 from pyro_devguide.model.dry_run import PlacedCall
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.initial import fill, initial_value, place_of_prior, widened
 from pyro_devguide.model.layout import Layout
 from pyro_devguide.model.rows import with_all_rows

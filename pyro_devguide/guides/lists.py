@@ -12,7 +12,8 @@ from pyro_devguide.calls import Program
 from pyro_devguide.guides.base import AutoGuide
 from pyro_devguide.guides.machinery import summaries
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
-from pyro_devguide.guides.machinery.summaries import Levels, Values
+from pyro_devguide.guides.machinery.summaries import Levels
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.layout import DATA, LATENTS
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.place import Place

@@ -17,8 +17,9 @@ from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, as_float
 from pyro_devguide.guides.machinery.names import Keys, Parameters, assign
-from pyro_devguide.guides.machinery.summaries import Levels, Values, parse_levels
+from pyro_devguide.guides.machinery.summaries import Levels, parse_levels
 from pyro_devguide.guides.machinery.transforming import Marginals, TransformingGuide
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.layout import Site
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.place import tensors_in

@@ -15,8 +15,8 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.capture.guards.watch import is_transformed
-from pyro_devguide.guides.machinery.batched_draws import BatchedDraws, Draws, Values
-from pyro_devguide.model.handlers import full_plates
+from pyro_devguide.guides.machinery.batched_draws import BatchedDraws, Draws
+from pyro_devguide.model.handlers import Values, full_plates
 from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.wrappers import placed, placed_pair
 from pyro_devguide.rng import private_rng

@@ -15,9 +15,9 @@ from pyro_devguide.capture.guards.reachable import guards_for
 from pyro_devguide.capture.guards.watch import Guards, same, torch_settings
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import first_line
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.rng import borrowed_generators, generator_states
 
-Values = dict[str, Tensor]
 _ELEMENTS_AT_ONCE = 2**23
 
 

@@ -13,13 +13,12 @@ from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 from torch.overrides import TorchFunctionMode
 
-from pyro_devguide.model.handlers import full_plates
+from pyro_devguide.model.handlers import Values, full_plates
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import FAULTS
 from pyro_devguide.placement.place import Place
 from pyro_devguide.rng import private_rng
 
-Values = dict[str, torch.Tensor]
 Levels = Sequence[float] | torch.Tensor
 _DRAWS, _LOOPED_DRAWS, _FEWEST_DRAWS = 20_000, 2_000, 200
 _ELEMENTS_KEPT, _ELEMENTS_AT_ONCE = 2**26, 2**22

@@ -15,8 +15,9 @@ from pyro_devguide.guides.base import AutoGuide
 from pyro_devguide.guides.machinery import summaries
 from pyro_devguide.guides.machinery.plates import visited_sites, within
 from pyro_devguide.guides.machinery.point import Delta
-from pyro_devguide.guides.machinery.summaries import Levels, Values
+from pyro_devguide.guides.machinery.summaries import Levels
 from pyro_devguide.model.bounds import SupportReader
+from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.layout import Site
 from pyro_devguide.model.supports import is_elementwise
 from pyro_devguide.placement.choice import FAULTS
