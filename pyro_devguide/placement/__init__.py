@@ -4,5 +4,4 @@ A prior that holds tensors places its own site. One that holds only Python numbe
 *ambient* place: ``evidence`` looks for it, ``choice`` settles it and ``ambient`` applies it.
 """
 
-from pyro_devguide.placement.wrappers import placed
-from pyro_devguide.placement.wrappers import placed_pair as placed_pair
+from pyro_devguide.placement.wrappers import placed, placed_pair
