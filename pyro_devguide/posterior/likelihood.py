@@ -22,7 +22,7 @@ from pyro_devguide.posterior.vectorized import Vectorized, chunks, voided
 
 
 class Likelihood:
-    """Of the observed sites ``names``, over all their rows, with no scale, and 0 where masked."""
+    """Scores the observed sites ``names`` over all their rows: unscaled, and 0 where masked."""
 
     def __init__(self, sampler: Sampler, names: Sequence[str]) -> None:
         self.sampler, self.data, self.names = sampler, sampler.data, names

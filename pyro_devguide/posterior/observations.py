@@ -17,12 +17,11 @@ from pyro_devguide.placement import placed
 
 
 class Observed(NamedTuple):
-    """``seen`` runs over the batch of ``value``, and is false where a mask hides a whole event."""
+    """``seen`` runs over the batch of ``shown``, and is false where a mask hides a whole event."""
 
-    value: Tensor
     seen: Tensor
     shown: Tensor
-    """``value``, with NaN for each masked placeholder."""
+    """The given values, with NaN for each masked placeholder."""
 
     def vector(self) -> Tensor:
         values = self.shown.flatten().cpu().double()
@@ -42,9 +41,9 @@ def _observed(site: Any) -> Observed:
     batch = torch.broadcast_shapes(fn.batch_shape, value.shape[:split])
     if (mask := Mask.of(site)) is None:
         is_on = site["mask"] is not False
-        return Observed(value, value.new_full(batch, is_on, dtype=torch.bool), value)
+        return Observed(value.new_full(batch, is_on, dtype=torch.bool), value)
     kept = mask.kept.reshape(mask.kept.shape + (1,) * len(mask.base.event_shape))
     kept, value = torch.broadcast_tensors(kept.to(value.device), value)
     seen = kept.reshape(*kept.shape[: kept.dim() - len(fn.event_shape)], -1).any(-1)
     shown = value if kept.all() else torch.where(kept, value, torch.nan)
-    return Observed(value, seen.expand(torch.broadcast_shapes(seen.shape, batch)), shown)
+    return Observed(seen.expand(torch.broadcast_shapes(seen.shape, batch)), shown)

@@ -37,12 +37,12 @@ class Replicating(Messenger):
         self,
         wanted: Container[str],
         redrawn: Container[str],
-        fixed: Container[str] = (),
-        partly_kept: Mapping[str, Tensor] | None = None,
+        fixed: Container[str],
+        partly_kept: Mapping[str, Tensor],
     ) -> None:
         super().__init__()
         self.wanted, self.redrawn, self.fixed = wanted, redrawn, fixed
-        self.partly_kept = partly_kept or {}
+        self.partly_kept = partly_kept
         self.values: Values = {}
 
     def _pyro_post_sample(self, msg: Any) -> None:

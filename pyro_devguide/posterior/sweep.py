@@ -32,13 +32,11 @@ class Sweep:
     A draw's global sites must have the same values in every part, so ``guide`` draws those first.
     """
 
-    def __init__(
-        self, data: Data, guide: Program, run: Callable[[Call, Values], Values], record: bool = True
-    ) -> None:
+    def __init__(self, data: Data, guide: Program, run: Callable[[Call, Values], Values]) -> None:
         self.data, self.guide, self.run = data, guide, run
         self._held: list[str] = []
         self._names: list[str] = []
-        record &= data.recordable
+        record = data.recordable
         self._globals = Vectorized(self._draw_globals, independent=True, recordable=record)
         self._parts = Vectorized(self._run_part, independent=True, recordable=record)
 

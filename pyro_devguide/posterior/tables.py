@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.model.survey import TracedSite
+from pyro_devguide.placement.place import is_half
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -193,5 +194,4 @@ def _dimension_names(name: str, site: TracedSite, count: int, given: Sequence[st
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:
-    is_half = tensor.is_floating_point() and tensor.dtype.itemsize < 4
-    return (tensor.float() if is_half else tensor).detach().cpu().numpy()
+    return (tensor.float() if is_half(tensor.dtype) else tensor).detach().cpu().numpy()
