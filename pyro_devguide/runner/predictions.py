@@ -81,7 +81,7 @@ def _batches(
 
 
 def _row_axis(experiment: Experiment, parts: Roles, first: str, stem: str) -> int | None:
-    """Given a variable's ``first`` site in the fit. Loops over sites come first in its shape."""
+    """The axis of rows in the variable whose first site is ``first``. Its loops come first."""
     site = experiment.survey.sites[first]
     for plate in site.plates:
         if plate.name == experiment.config.data.plate and site.axis(plate) is not None:

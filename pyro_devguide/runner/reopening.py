@@ -18,7 +18,7 @@ from pyro_devguide.runner.usercode import blamed_on
 
 
 def reopen(path: Path) -> tuple[Experiment, FitResult]:
-    """It leaves the folder, the param store and the random generators as they are."""
+    """Load a finished run, and leave its folder, the param store and the generators alone."""
     if not (path / folder.CHECKPOINT).is_file():
         is_sweep = any(path.glob(f"*/{folder.CHECKPOINT}"))
         hint = "Name one of the runs inside it." if is_sweep else "Name the output of a run."

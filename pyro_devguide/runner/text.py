@@ -14,8 +14,8 @@ _ENCODINGS = ["utf_8", "utf_32", "utf_16", "latin_1", "utf_16_le", "utf_16_be"]
 _START = 1 << 16
 
 
-def read_bytes(path: Path, limit: int = -1) -> bytes:
-    """A file's content, or its first ``limit`` bytes."""
+def read_bytes(path: Path, limit: int) -> bytes:
+    """A file's first ``limit`` bytes."""
     try:
         with path.open("rb") as file:
             return file.read(limit)

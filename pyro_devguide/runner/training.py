@@ -71,7 +71,7 @@ def train(
 
 
 def fit_options(experiment: Experiment) -> dict[str, Any]:
-    """Those that a saved fit must be given again."""
+    """The options of ``fit`` that a saved fit must be given again."""
     config, plate = experiment.config, experiment.config.data.plate
     options = {key: getattr(experiment, key) for key in ("guide", "elbo", "optimizer")}
     options |= {"kwargs": experiment.arguments, "row_args": experiment.row_arguments or None}

@@ -186,7 +186,7 @@ def _fill(
         argument.note_losses(dtype)
         if coding := argument.coding():
             data.codings[argument.name] = coding
-        if (exact := argument.exact(dtype)) is not None:
+        if (exact := argument.exact()) is not None:
             data.exact[argument.name] = exact
         if argument.labels is not None:
             data.labels[argument.name] = argument.labels

@@ -120,7 +120,7 @@ class Argument:
             dtype = dtype if first.is_floating_point() else first.dtype
         return self._as(_DTYPES.get(self.how.type or "", dtype))
 
-    def exact(self, dtype: torch.dtype) -> Callable[[], torch.Tensor] | None:
+    def exact(self) -> Callable[[], torch.Tensor] | None:
         """Makes the argument as integers or booleans, if it has no type and could be either."""
         if self.how.type not in (None, "date") or not all(part.is_whole() for part in self.parts):
             return None
