@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyro_devguide.elbo import SurrogateELBO
 from pyro_devguide.elbo.presets import Preset, enumerated_loss
-from pyro_devguide.placement.wrappers import SelfPlaced
+from pyro_devguide.placement.evidence import SelfPlaced
 from pyro_devguide.svi.backward import OwnBackward
 
 

@@ -26,14 +26,14 @@ class Tiering(NamedTuple):
     recaptures: int = 7  # Those that are risked before any has paid.
 
     def compiles_at_once(self, captures: int, compilation: Compilation) -> bool:
-        """Given the number of earlier captures."""
+        """Whether to compile with no replay first, after so many earlier ``captures``."""
         return captures < _COMPILED_AT_ONCE and (compilation.is_quick or not self.patient)
 
     def guards_pay(self, checked_bytes: int, recorded: int) -> bool:
         return not self.eager_steps or checked_bytes < recorded * _EAGER_OPERATOR * _CHECKED_BYTES
 
     def compiles(self, runs: int, recorded: int, replayed: int, compilation: Compilation) -> bool:
-        """Given the operators of an eager step and of a replay."""
+        """Whether compiling pays now, given the operators of an eager step and of a replay."""
         pays = runs * replayed * _REPLAYED_OPERATOR >= compilation.cost
         covered = runs * recorded * _EAGER_OPERATOR >= compilation.cold_cost
         return pays and (covered or not self.never_behind)
