@@ -135,8 +135,8 @@ def _follow_noise(density: TrainingDensity, move: Move, sds: Tensor) -> Move:
         pinned = scaled & (precision * there.scale.square() > 100)
         precision = precision * math.exp(-_SHARPENING)
         shares = (precision / before["precision"])[pinned]
-        # More entries than observations would still be free to move together.
-        if 0 < (shares > 0.1).sum() <= observed and 0.3 < shares.nanmedian() < 1.3:
+        # One entry for each observation. More would still be free to move together.
+        if 0.75 * observed < (shares > 0.1).sum() <= observed and 0.3 < shares.nanmedian() < 1.3:
             tied = _move(density, point, entries, precision, anchor)
             return Move(tied.point, move.growth * tied.growth)
         coordinates.load_state_dict(before)
