@@ -23,6 +23,7 @@ import pandas as pd
 import pyro
 import torch
 from numpyro import infer as ninfer
+from numpyro.infer.reparam import LocScaleReparam
 from pyro.infer import autoguide
 
 import pyro_devguide as dg
@@ -55,8 +56,8 @@ def schools_twin(y: Any, sigma: Any) -> None:
     mu = numpyro.sample("mu", ndist.Normal(0.0, 5.0))
     tau = numpyro.sample("tau", ndist.HalfCauchy(5.0))
     with numpyro.plate("schools", len(y)):
-        offset = numpyro.sample("offset", ndist.Normal(0.0, 1.0))
-        numpyro.sample("y", ndist.Normal(mu + tau * offset, sigma), obs=y)
+        effect = numpyro.sample("effect", ndist.Normal(mu, tau))
+        numpyro.sample("y", ndist.Normal(effect, sigma), obs=y)
 
 
 def penguins_twin(sizes: Any, species: Any, n_species: int, mass: Any) -> None:
@@ -92,17 +93,19 @@ def examples() -> list[Example]:
     }
     volumes = {"volume": flows["volume"].to_numpy(np.float32)}
     return [
-        Example("eight schools", eight_schools.model, schools_twin, effects, (0.25, 0.3)),
+        Example("eight schools", eight_schools.model, schools_twin, effects, (0.1, 0.2)),
         Example("penguins", penguins.regression, penguins_twin, masses, (0.1, 0.2)),
         Example("Nile", nile.local_level, nile_twin, volumes, (0.1, 0.2)),
     ]
 
 
 def reference(example: Example) -> Draws:
-    kernel = ninfer.NUTS(example.twin, target_accept_prob=0.9, init_strategy=ninfer.init_to_median)
+    model = numpyro.handlers.reparam(example.twin, {"effect": LocScaleReparam(0)})
+    kernel = ninfer.NUTS(model, target_accept_prob=0.9, init_strategy=ninfer.init_to_median)
     sampler = ninfer.MCMC(kernel, num_warmup=1000, num_samples=10_000, progress_bar=False)
     sampler.run(jax.random.key(0), **example.data)
-    return {name: np.asarray(draws) for name, draws in sampler.get_samples().items()}
+    found = sampler.get_samples().items()
+    return {name: np.asarray(draws) for name, draws in found if name != "effect_decentered"}
 
 
 def error(draws: Draws, exact: Draws, limits: tuple[float, float]) -> float:

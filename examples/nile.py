@@ -5,7 +5,7 @@ import pyro.distributions as dist
 
 
 def local_level(volume, drift=40.0):
-    """``drift`` is given: as a latent it would form a funnel, which a Gaussian guide misses."""
+    """``drift`` is the sd of the level's yearly change."""
     noise = pyro.sample("noise", dist.LogNormal(5.0, 1.0))
     level, spread = 1000.0, 300.0
     for year, flow in enumerate(volume):

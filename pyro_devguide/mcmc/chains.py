@@ -177,13 +177,14 @@ class Chains:
 
     def _draw(self) -> Outcome:
         """One stored draw. It diverges if any of the transitions that thinning drops did."""
-        plan, diverging = self.plan, None
+        plan = self.plan
+        diverging: Any = False
         for _ in range(1 if plan.windows else plan.thinning):
             # Lengths that are spread evenly, so that no direction comes back to where it began.
             time = plan.duration * (0.25 + 0.75 * (plan.transitions * _GOLDEN % 1))
             steps = math.ceil(min(time / (0.75 * plan.step_size), self._longest()))
             outcome = self._kernel.transition(plan.step_size, steps)
-            diverging = outcome.diverging if diverging is None else diverging | outcome.diverging
+            diverging = outcome.diverging | diverging
             plan.transitions, plan.steps = plan.transitions + 1, plan.steps + steps
         return outcome._replace(diverging=diverging)
 

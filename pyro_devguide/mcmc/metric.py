@@ -1,6 +1,6 @@
 """The linear map under which the posterior is nearest to a standard normal.
 
-It is fitted to draws and their gradients (Seyboldt, Carlson and Carpenter's Fisher divergence).
+It is fitted to draws and their gradients, by least Fisher divergence, as nutpie's is.
 For a normal posterior any few points then give the exact answer, however they were drawn.
 """
 
@@ -63,8 +63,8 @@ def fit_metric(points: Tensor, gradients: Tensor) -> Metric:
     if span is not None:
         x, g = x @ span, g @ span
     # Directions that few points have explored keep their scale.
-    ridge = (1e-6 + 0.1 * (size / count) ** 2) if size > count / 2 else 1e-6
-    ridge = min(ridge, 1.0) * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    shrinkage = min(0.1 * (size / count) ** 2, 1.0) if size > count / 2 else 1e-6
+    ridge = shrinkage * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     covariance, precision = x.T @ x / count + ridge, g.T @ g / count + ridge
     root, inverse_root = _powers(precision, 0.5, -0.5)
     (middle,) = _powers(root @ covariance @ root, 0.5)

@@ -86,7 +86,9 @@ class Coordinates(torch.nn.Module):
             return reader.priors
 
         def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
-            pairs = {n: (_size(one[n]), _size(other[n])) for n in one.keys() & other.keys()}
+            pairs: dict[str, Any] = {
+                n: (_size(one[n]), _size(other[n])) for n in one.keys() & other.keys()
+            }
             return {n for n, (a, b) in pairs.items() if a is not None and not torch.equal(a, b)}
 
         here = priors(start)

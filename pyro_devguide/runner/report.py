@@ -87,7 +87,7 @@ def _facts(diagnostics: Mapping[str, Any]) -> str:
         "seconds": "Seconds",
     }
     facts = (
-        f"<div><dt>{title}</dt><dd>{escape(shown(diagnostics[key]))}</dd></div>"
+        f"<div><dt>{title}</dt><dd>{escape(shown(diagnostics.get(key)))}</dd></div>"
         for key, title in titles.items()
     )
     return f"<dl>{''.join(facts)}</dl>"

@@ -14,7 +14,6 @@ from pyro_devguide.mcmc import chains
 from tests.support.posteriors import (
     SCHOOLS,
     errors,
-    quiet_fit,
     quietly,
     regression,
     regression_data,

@@ -114,9 +114,9 @@ def test_simulation_based_calibration():
         truth, y = trials()
         draws = quiet_fit(trials, y, refine=True, seed=seed).draws(99)
         ours, true = (
-            [s["mean"], s["spread"], s["effect"][..., 0]]
-            + [dist.Binomial(20, logits=s["effect"]).log_prob(y).sum(-1)]
+            [s["mean"], s["spread"], s["effect"][..., 0], fit.log_prob(y).sum(-1)]
             for s in (draws, truth)
+            for fit in [dist.Binomial(20, logits=s["effect"])]
         )
         ranks.append([int((a < b).sum()) for a, b in zip(ours, true, strict=True)])
     for column in np.array(ranks).T:

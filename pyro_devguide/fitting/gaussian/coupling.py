@@ -42,7 +42,8 @@ def couple(density: TrainingDensity, point: Tensor, sds: Tensor) -> Tensor:
         mask, prior = unpacker.mask([name]), bare(priors[name]["fn"])
         value, _, scale, unit = (each[mask] for each in entries)
         if isinstance(prior, MultivariateNormal):
-            needed = prior.event_shape == value.shape and (scale / prior.stddev).min() < _SMOOTH
+            is_single = prior.event_shape == value.shape
+            needed = is_single and bool((scale / prior.stddev).min() < _SMOOTH)
         else:
             needed = _is_confounded(density, point, sds, mask, scale / unit)
         if needed and (found := _observation(density, values, name, value, 0.3 * unit)):

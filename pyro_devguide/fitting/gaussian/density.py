@@ -40,7 +40,9 @@ class TrainingDensity(LogDensity):
         noncentre: Whether the vector may be in non-centred coordinates.
     """
 
-    def __init__(self, data: Data, request: Request, init: Program, noncentre: bool) -> None:
+    def __init__(
+        self, data: Data, request: Request, init: Program, noncentre: bool = False
+    ) -> None:
         self._lay_out(data, request, init)
         self.data, self.unpacker, self._watched = data, self._unpacker, 0
         if noncentre:
