@@ -1,6 +1,7 @@
 """Compiled variational inference for Pyro, on any device and dtype."""
 
 from pyro_devguide import infer
+from pyro_devguide._version import __version__ as __version__
 from pyro_devguide.elbo import (
     SurrogateELBO,
     Trace_ELBO,
@@ -54,8 +55,6 @@ from pyro_devguide.svi import (
     JitTraceGraph_ELBO,
     JitTraceMeanField_ELBO,
 )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "SVI",

@@ -64,6 +64,13 @@ def ranked(estimates: Mapping[str, Loo]) -> pd.DataFrame:
     import pandas as pd
 
     order = sorted(estimates, key=lambda name: -estimates[name].elpd)
+    counts = {name: len(estimates[name].pointwise) for name in order}
+    if other := next((name for name in order if counts[name] != counts[order[0]]), None):
+        raise ValueError(
+            f"Fits {order[0]!r} and {other!r} split the same values into {counts[order[0]]:,} and "
+            f"{counts[other]:,} observations, so they leave out different things. Use a plate, or "
+            "to_event, for the same dimensions in both."
+        )
     best, rows = estimates[order[0]], []
     for loo in map(estimates.__getitem__, order):
         difference = best.elpd - loo.elpd, standard_error(best.pointwise - loo.pointwise)

@@ -72,6 +72,8 @@ def leave_one_out(
 ) -> Loo:
     """Estimate from batches of log-likelihoods and log weights, in bounded memory."""
     rows = {name: each.seen.flatten().nonzero()[:, 0].cpu() for name, each in observed.items()}
+    if not any(map(len, rows.values())):
+        raise ValueError("Every observation is masked, so there is none to leave out.")
     weights = []
     with Spill() as spill:
         for values, log_weights in batches:

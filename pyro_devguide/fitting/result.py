@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -293,7 +294,7 @@ class FitResult:
 
 
 def _check_count(count: int) -> None:
-    if not isinstance(count, int) or count < 1:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise ValueError(f"The number of draws must be a positive integer, not {count!r}.")
 
 

@@ -114,14 +114,19 @@ def arrays_in(model: Program, call: Call) -> dict[str, Tensor]:
         named = signature.bind_partial(*call[0], **call[1]).arguments
     found: dict[str, Tensor] = {}
     pending: list[tuple[str, Any]] = [(str(key), item) for key, item in named.items()]
+    visited: set[int] = set()
     while pending:
         name, item = pending.pop()
+        if not isinstance(item, Tensor | np.ndarray):
+            if id(item) in visited:  # Such as a node's parent.
+                continue
+            visited.add(id(item))
         if dataclasses.is_dataclass(type(item)):
             item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         if isinstance(item, Tensor):
             found[name] = item
         elif isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-            found[name] = torch.tensor(item, device="cpu")
+            found[name] = torch.from_numpy(item.astype(item.dtype.newbyteorder("="), order="C"))
         elif isinstance(item, Mapping | list | tuple):
             entries = item.items() if isinstance(item, Mapping) else enumerate(item)
             pending += [(f"{name}[{key!r}]", each) for key, each in entries]

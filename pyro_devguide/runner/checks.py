@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pyro_devguide.errors import first_line
 from pyro_devguide.fitting import FitResult, FitWarning
 from pyro_devguide.fitting.loo import Loo
 from pyro_devguide.runner import folder
 from pyro_devguide.runner.experiment import Experiment
+from pyro_devguide.runner.messages import note
 
 _PRIOR_DRAWS = 1000
 
@@ -23,7 +25,8 @@ def prior_draws(experiment: Experiment, result: FitResult) -> Any:
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         try:
             tree = result.to_datatree(_PRIOR_DRAWS, predictive=False, prior=True, **labels)
-        except (ValueError, RuntimeError):
+        except (ValueError, RuntimeError) as error:
+            note(f"the report shows no prior: {first_line(error)}")
             return None
     return tree["prior"].to_dataset()
 
@@ -33,7 +36,8 @@ def estimate(result: FitResult) -> Loo | None:
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # The report tells of them.
         try:
             return result.loo()
-        except ValueError:
+        except ValueError as error:
+            note(f"the report has no leave-one-out estimate: {first_line(error)}")
             return None
 
 
@@ -50,7 +54,8 @@ def loo_facts(loo: Loo, result: FitResult) -> dict[str, Any]:
 
 def loo_table(experiment: Experiment, loo: Loo) -> pd.DataFrame:
     """Each observation's site, its row's label or number, and its share of the estimate."""
-    labels, rows = experiment.coords.get(experiment.config.data.plate or ""), []
+    numbers = [] if experiment.kept is None else (np.flatnonzero(experiment.kept) + 1).tolist()
+    labels, rows = experiment.coords.get(experiment.config.data.plate or "", numbers), []
     for site, positions in loo.rows.items():
         traced = experiment.survey.sites[site]
         batch = traced.shape[: len(traced.shape) - traced.event_dim]

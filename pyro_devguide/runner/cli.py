@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyro_devguide import __version__
+from pyro_devguide._version import __version__
 from pyro_devguide.runner import safe_yaml
 from pyro_devguide.runner.config import load_config
 from pyro_devguide.runner.messages import RunError, note

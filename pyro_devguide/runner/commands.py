@@ -106,9 +106,10 @@ def compare(paths: Sequence[Path]) -> None:
         for name, result in results.items():
             with _notes_on(name):
                 estimates[name] = result.loo()
+        table = ranked(estimates)
     except ValueError as error:
         raise RunError(f"cannot compare: {error}") from error
-    print_table(ranked(estimates).rename_axis("run").reset_index(), len(estimates))
+    print_table(table.rename_axis("run").reset_index(), len(estimates))
     print("\nHigher elpd predicts better. A difference under 4, or twice its se, decides little.")
 
 

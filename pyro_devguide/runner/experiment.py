@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 
@@ -42,6 +43,8 @@ class Experiment:
     inputs: dict[str, Any]
     # For each argument of categories or dates, the keys that read another table the same way.
     codings: dict[str, dict[str, Any]]
+    # For each row of the table, whether the arguments have it. None if they have all.
+    kept: np.ndarray | None
 
 
 def load_experiment(config: Config) -> Experiment:
@@ -63,7 +66,7 @@ def load_experiment(config: Config) -> Experiment:
         optimizer = config.optimizer and components.build_optimizer(config.optimizer)
     inputs = {
         "data_sha256": data_hash(data.arguments),
-        "dropped_rows": data.dropped_rows,
+        "dropped_rows": 0 if data.kept is None else int((~data.kept).sum()),
         "data_files": file_hashes(config.data.file),
         "model_files": file_hashes([model_file] if model_file else []),
     }
@@ -87,6 +90,7 @@ def load_experiment(config: Config) -> Experiment:
         dims,
         inputs,
         data.codings,
+        data.kept,
     )
 
 

@@ -34,13 +34,12 @@ def read_new_rows(
     """Arguments that have no entry for each row stay as they were in the fit."""
     data, kept = _read(experiment, roles, path, overrides)
     rows, arguments = int(kept.sum()), dict(experiment.arguments)
-    counts = {column.count for column in experiment.config.data.columns.values()}
     for name, value in arguments.items():
         if name in roles.predictors:
             arguments[name] = _as_fitted(data, name, value, rows, path)
         elif name in roles.responses:  # The model may take its size from one.
             arguments[name] = value[torch.arange(rows, device=value.device) % len(value)]
-        elif type(value) is int and value == roles.rows and name not in counts:
+        elif name in roles.row_counts:
             arguments[name] = rows
     for name in roles.predictors:
         if levels := data.codings.get(name, {}).get("levels"):

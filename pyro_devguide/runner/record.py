@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pyro_devguide import __version__
+from pyro_devguide._version import __version__
 from pyro_devguide.runner import folder, safe_yaml
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.hashes import file_hashes

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyro
 
 from pyro_devguide.fitting import FitResult, load_fit
-from pyro_devguide.rng import private_host_rng, private_rng
+from pyro_devguide.rng import borrowed_generators, private_host_rng
 from pyro_devguide.runner import folder, record
 from pyro_devguide.runner.config import load_config
 from pyro_devguide.runner.experiment import Experiment, load_experiment
@@ -31,7 +31,7 @@ def reopen(path: Path) -> tuple[Experiment, FitResult]:
     now = file_hashes(path / name for name in files)
     if list(now.values()) != list(files.values()):
         raise RunError(_changed(path, f"the model's file {', '.join(files)}"))
-    with pyro.get_param_store().scope(), private_rng(), private_host_rng():
+    with pyro.get_param_store().scope(), borrowed_generators(), private_host_rng():
         with redirect_stderr(io.StringIO()):  # The run has given its notes on the data.
             experiment = load_experiment(config)
         if changed := record.changes(checkpoint["identity"], record.identity(experiment)):

@@ -1,6 +1,8 @@
 """What a fitted model's arguments and sites are to the rows of its table."""
 
+import itertools
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +18,16 @@ from pyro_devguide.rng import private_rng
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import RunError
 
+_FAULTS = (ValueError, RuntimeError, IndexError, AssertionError)
+
 
 class Roles(NamedTuple):
     rows: int
     predictors: list[str]
     responses: list[str]
     """Arguments with an entry for each row that are only observed: no distribution uses them."""
+    row_counts: list[str]
+    """Arguments that hold the number of rows."""
     classes: dict[str, list[str]]
     """For each observed site that is categorical, the names of its classes."""
 
@@ -39,7 +45,28 @@ def roles(experiment: Experiment) -> Roles:
     responses = [name for name in names if _is_response(experiment, name, sites)]
     predictors = [name for name in names if name not in responses]
     classes = {name: _classes(experiment, site) for name, site in observed.items()}
-    return Roles(len(tensors[names[0]]), predictors, responses, classes)
+    counts = _row_counts(experiment, names, sites)
+    return Roles(len(tensors[names[0]]), predictors, responses, counts, classes)
+
+
+def _row_counts(experiment: Experiment, names: list[str], sites: Mapping[str, Any]) -> list[str]:
+    """The fewest numbers that must change with the rows. Others may equal their count by chance."""
+    arguments, rows = experiment.arguments, len(experiment.arguments[names[0]])
+    of_categories = {column.count for column in experiment.config.data.columns.values()}
+    equal = [n for n, v in arguments.items() if type(v) is int and v == rows]
+    equal = [name for name in equal if name not in of_categories]
+    for size in range(len(equal)):
+        for chosen in itertools.combinations(equal, size):
+            with suppress(*_FAULTS):
+                shorter = {n: arguments[n][1:] for n in names} | dict.fromkeys(chosen, rows - 1)
+                if _predicted(_sites(experiment, arguments | shorter)) < _predicted(sites):
+                    return list(chosen)
+    return equal
+
+
+def _predicted(sites: Mapping[str, Any]) -> int:
+    observed = (site for site in sites.values() if kind_of(site) == "observed")
+    return sum(max(s["fn"].shape().numel(), torch.as_tensor(s["value"]).numel()) for s in observed)
 
 
 @torch.no_grad()
@@ -71,7 +98,7 @@ def _is_response(experiment: Experiment, name: str, sites: Mapping[str, Any]) ->
         # Both a new order and a new total.
         others = [column.roll(1, 0), column[:1].expand_as(column)]
         runs = [_sites(experiment, experiment.arguments | {name: each}) for each in others]
-    except (ValueError, RuntimeError, IndexError):  # The model depends on its values.
+    except _FAULTS:  # The model depends on its values.
         return False
     drawn = [site for site in sites if kind_of(sites[site]) not in ("deterministic", "factor")]
     if not all(

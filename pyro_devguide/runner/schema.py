@@ -268,7 +268,7 @@ class Config(Section):
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     """Values to try for any keys, such as seed or guide.rank. Every combination is run."""
     record: dict[str, Any] | None = Field(default=None, exclude=True)
-    """Versions and hashes, as written to a run folder. Ignored on reading."""
+    """Versions and hashes, as written to a run folder. They do not affect a new run."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "Config":

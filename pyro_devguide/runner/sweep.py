@@ -98,10 +98,11 @@ def run_sweep(path: Path, trials: list[Trial], jobs: int, overwrite: bool) -> No
 
 def _compared(trials: list[Trial]) -> pd.DataFrame:
     """Leave-one-out estimates. Differences are from the best of the runs on the same data."""
-    by_data: dict[str, dict[str, Loo]] = {}
+    by_data: dict[tuple[str, int], dict[str, Loo]] = {}
     for trial in trials:
         if stored := stored_estimate(trial.config.folder):
-            by_data.setdefault(stored[0], {})[trial.name] = stored[1]
+            observed, loo = stored
+            by_data.setdefault((observed, len(loo.pointwise)), {})[trial.name] = loo
     tables = [ranked(each) for each in by_data.values()] or [pd.DataFrame()]
     return pd.concat(tables).reindex(columns=["elpd", "se", "difference", "difference_se"])
 

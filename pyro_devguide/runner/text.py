@@ -36,7 +36,9 @@ def to_utf8(content: bytes, source: str, encoding: str | None = None) -> bytes:
         try:
             content = content.decode(encoding or str(detected)).lstrip("\ufeff").encode()
         except UnicodeError as error:
-            raise RunError(f"{source} is not valid {encoding}. Save it as UTF-8.") from error
+            raise RunError(
+                f"{source} is not valid {encoding or detected}. Save it as UTF-8."
+            ) from error
     if re.search(rb"\r[^\n]", content[:_START]):
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if (position := content.find(b"\0")) >= 0:

@@ -102,17 +102,18 @@ class _Saver:
     def __call__(self, run: Any) -> None:
         asked = self.team.largest(self.signal or 0)  # A signal to any rank stops them all.
         with self.team.together():
-            if asked or (self.team.leads and self._due(run.step)):
+            if asked or (self.team.leads and self._due(run)):
                 self.save(run.step, run.state_dict())
         if asked:
             self.signal = asked
             self.stop_if_asked()
 
-    def _due(self, step: int) -> bool:
+    def _due(self, run: Any) -> bool:
         if self.saved_at is None:
             return True
-        if every := self.experiment.config.fit.checkpoint_every:
-            return step // every > self.saved_step // every
+        every = self.experiment.config.fit.checkpoint_every
+        if every and run.chains is None:  # Chains take no steps.
+            return run.step // every > self.saved_step // every
         return time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS
 
     def save(self, step: int, state: dict[str, Any]) -> None:
@@ -127,6 +128,8 @@ class _Saver:
             # Earlier results go only once there is a checkpoint to take their place.
             folder.save_checkpoint(self.folder, checkpoint, outdating=folder.RESULTS)
             folder.write(self.folder / folder.RESOLVED, record.resolved_text(self.experiment))
+            if (stale := self.folder / folder.PREDICTIONS).exists():
+                note(f"{stale} is from the earlier fit. Run predict again.")
         else:
             folder.save_checkpoint(self.folder, checkpoint)
 

@@ -109,3 +109,13 @@ def test_the_better_fit_comes_first_and_other_data_are_refused(result):
         dg.compare({"right": result, "shifted": dg.fit(mean_model, Y + 0.01)})
     with pytest.raises(TypeError, match="dict of names"):
         dg.compare([result, wide])
+
+
+def test_fits_that_leave_out_different_things_are_refused(result):
+    def as_one_vector(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
+        pyro.sample("y", dist.Normal(mean, 1.0).expand([12]).to_event(1), obs=y)
+
+    whole = dg.fit(as_one_vector, Y)
+    with pytest.warns(dg.FitWarning), pytest.raises(ValueError, match="12 and 1 observations"):
+        dg.compare({"rows": result, "whole": whole})

@@ -1,5 +1,6 @@
 """Predictions keep the posterior of what still means the same, and nothing else."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -173,3 +174,17 @@ def test_a_likelihood_that_cannot_be_sampled_is_named_and_costs_the_tree_one_gro
         result.predictive(2)
     with pytest.warns(dg.FitWarning, match="no predictive draws"):
         assert set(result.to_datatree(5)) == {"posterior", "observed_data", "log_likelihood"}
+
+
+def test_arguments_may_be_reversed_arrays_or_hold_themselves():
+    def model(table):
+        slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+        x = torch.tensor(table["x"].tolist())
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(slope * x, 0.01), obs=table.get("y"))
+
+    result = dg.fit(model, {"x": np.ones(4), "y": torch.full((4,), 2.0)})
+    table = {"x": np.arange(3.0)[::-1]}
+    table["parent"] = table
+    drawn = result.predictive(np.int64(100), table)["y"]
+    assert drawn.mean(0).tolist() == pytest.approx([4, 2, 0], abs=0.01)

@@ -35,10 +35,11 @@ def test_every_site_is_in_the_netcdf_file(posterior, monkeypatch):
 def test_the_report_shows_a_part_and_says_so(posterior, monkeypatch):
     monkeypatch.setattr(report, "MAX_PLOTS", 4)
     facts = dict.fromkeys(
-        ["guide", "converged", "reliable", "pareto_k", "elbo", "steps", "seconds"]
+        ["method", "loo", "guide", "converged", "reliable", "pareto_k", "elbo", "steps", "seconds"]
     )
     summary = pd.DataFrame({"mean": np.zeros(12_006)})
-    page = report.run_report("", facts | {"problems": []}, lambda _: None, posterior, summary, "")
+    tree, facts = xr.DataTree.from_dict({"posterior": posterior}), facts | {"problems": []}
+    page = report.run_report("", facts, lambda _: None, tree, None, None, summary, "")
     assert "4 of 2,003 variables" in page
     assert "500 of 12,006 rows" in page
     assert "<b>long</b> medians and 90% intervals of 10,000 values" in page

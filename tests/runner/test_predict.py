@@ -178,6 +178,21 @@ def test_a_likelihood_that_cannot_be_sampled_costs_the_report_one_section(projec
     assert "against replicates" not in (project.out / "report.html").read_text()
 
 
+def test_only_a_count_of_rows_follows_the_new_table_and_rows_keep_their_numbers(project):
+    project.model("""
+        def regression(x, y, n, factor):
+            slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+            with pyro.plate("rows", n):
+                pyro.sample("y", dist.Normal(factor * slope * x, 0.01), obs=y)
+    """)
+    project.write("rows.csv", "x,y\n1,2\n2,\n3,6\n4,8\n")
+    words = "data.values={n: 3, factor: 3}", "data.missing=drop"
+    project.succeeds("run", *words)
+    assert pd.read_csv(project.out / "loo.csv")["row"].tolist() == [1, 3, 4]
+    assert predict(project, "x\n5\n6\n")[1]["y_mean"].tolist() == pytest.approx([10, 12], abs=0.01)
+    assert "earlier fit" in project.succeeds("run", *words, "fit.steps=1", "--overwrite").err
+
+
 def test_runs_on_other_data_are_not_compared(project):
     project.succeeds("run", "fit.steps=5")
     project.write("other.csv", pd.DataFrame({"x": X, "y": Y + 1}).to_csv(index=False))

@@ -33,7 +33,8 @@ class Data:
     # For each argument of categories or dates, the keys that read another table the same way.
     codings: dict[str, dict[str, Any]] = field(default_factory=dict)
     row_labels: list[str] | None = None
-    dropped_rows: int = 0
+    # For each row of the table, whether the arguments have it. None if they have all.
+    kept: np.ndarray | None = None
 
 
 def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Data:
@@ -74,14 +75,14 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
         else:
             data.arguments[name] = _single(found[0], name, parameters)
 
-    kept = _fill(data, arrays, spec.missing, dtype)
+    _fill(data, arrays, spec.missing, dtype)
     for name in lone_dates:
         data.arguments[name] = data.arguments[name].item()
         data.exact.pop(name, None)
     if spec.row_labels:
         labels = (find(columns, spec.row_labels) or _absent(columns, spec.row_labels, None)).cells
-        labels = labels[kept] if kept is not None and len(labels) == len(kept) else labels
-        data.row_labels = _labels(labels)
+        is_cut = data.kept is not None and len(labels) == len(data.kept)
+        data.row_labels = _labels(labels[data.kept] if is_cut else labels)
     return data
 
 
@@ -104,11 +105,11 @@ def load_rows(spec: DataSpec, needed: Sequence[str], dtype: torch.dtype) -> tupl
     if not read:
         name, how = next(iter(spec.columns.items()))
         _absent(columns, _sources(name, how)[0], name)
-    kept = _fill(data, arguments, spec.missing, dtype)
+    _fill(data, arguments, spec.missing, dtype)
     labels = find(columns, spec.row_labels) if spec.row_labels else None
     if labels is not None and len(labels.cells) == len(read[0].cells):
         data.row_labels = _labels(labels.cells)
-    return data, np.ones(len(read[0].cells), dtype=bool) if kept is None else kept
+    return data, np.ones(len(read[0].cells), dtype=bool) if data.kept is None else data.kept
 
 
 def _labels(values: Any) -> list[str]:
@@ -169,11 +170,9 @@ def _single(column: Column, name: str, parameters: Parameters) -> Any:
     return parameters.value(name, value, column.source)
 
 
-def _fill(
-    data: Data, arguments: list[Argument], missing: str, dtype: torch.dtype
-) -> np.ndarray | None:
-    """Add the arguments that are tensors. Returns which rows were kept, if any were dropped."""
-    kept = complete_rows(arguments, missing)
+def _fill(data: Data, arguments: list[Argument], missing: str, dtype: torch.dtype) -> None:
+    """Add the arguments that are tensors."""
+    data.kept = kept = complete_rows(arguments, missing)
     earliest = earliest_date(arguments, kept)
     for argument in arguments:
         if argument.how.type == "date":
@@ -181,7 +180,6 @@ def _fill(
         argument.check(dtype, missing)
         if kept is not None:
             argument.keep_rows(kept)
-            data.dropped_rows = int((~kept).sum())
         data.arguments[argument.name] = argument.tensor(dtype)
         argument.note_losses(dtype)
         if coding := argument.coding():
@@ -192,4 +190,3 @@ def _fill(
             data.labels[argument.name] = argument.labels
             if argument.how.count:
                 data.arguments[argument.how.count] = len(argument.labels)
-    return kept
