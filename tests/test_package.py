@@ -123,6 +123,7 @@ print(sorted(heavy & (set(sys.modules) - loaded)))
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     namespace = {"__name__": "snippets"}
     for snippet in snippets(page):
         exec(compile(snippet, page.name, "exec"), namespace)
