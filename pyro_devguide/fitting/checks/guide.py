@@ -22,6 +22,7 @@ _LARGEST_CORRECTION = 0.2  # posterior sds
 _NOTABLE_CORRECTION, _NOTABLE_K = 0.06, 0.5
 _ENOUGH_DRAWS = 2000  # to say anything of tails
 _FIRST_DRAWS = 512
+_NEARLY_EXACT = 1.0  # nats, from the median log weight to the largest
 
 Weighed = tuple[Tensor, Tensor]
 
@@ -85,6 +86,13 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
     standard, elbo = (usable - mean) / sd, float(log_weights.mean())
     smoothed, k = weights.smooth(log_weights)
     limit, correction = weights.largest_k(len(usable)), 0.0
+    nearly_exact = log_weights.max() - log_weights.median() < _NEARLY_EXACT
+    samples = [(smoothed, standard)]
+    if (k <= limit or nearly_exact) and (wide := _wider(run, len(usable))) is not None:
+        smoothed, wide_k = weights.smooth(wide[0])
+        samples.append((smoothed, (wide[1] - mean) / sd))
+        # Among nearly equal weights a ripple looks like a heavy tail. Wider draws tell them apart.
+        k = min(k, max(wide_k, 0.0)) if nearly_exact else k
 
     def blamed(columns: list[int]) -> str:
         return listed([*sites[columns]] or trainer.data.local_sites())
@@ -105,7 +113,8 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
             f"spreads are likely too narrow and its means may be off. {remedy}"
         )
     elif len(sites):
-        each = _corrections(run, smoothed, usable, mean, sd)
+        each = torch.stack([weights.corrections(*sample) for sample in samples]).amax(0)
+        each = each * (usable != usable[0]).any(0)
         if (correction := float(each.max())) > _LARGEST_CORRECTION:
             worst = each.argsort(descending=True)[: (each > _LARGEST_CORRECTION).sum()]
             problems.append(
@@ -135,17 +144,15 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
     return Diagnosis(elbo, k, tuple(problems), doubtful, rival, bool(cut))
 
 
-def _corrections(run: Run, smoothed: Tensor, values: Tensor, mean: Tensor, sd: Tensor) -> Tensor:
-    """How far importance weights move each value's moments, with and without wider draws."""
-    found = weights.corrections(smoothed, (values - mean) / sd)
+def _wider(run: Run, count: int) -> Weighed | None:
+    """Draws that reach into the tails, if the trainer has them and there are enough to tell."""
     with run.streams("tails"):
-        enough = len(values) >= _ENOUGH_DRAWS
-        wide = _divided(run, run.trainer.weigh_widely, len(values) // 2) if enough else None
-    if wide is not None:
-        usable = wide[0].isfinite() & wide[1].isfinite().all(1)
-        smoothed = weights.smooth(wide[0][usable])[0]
-        found = found.maximum(weights.corrections(smoothed, (wide[1][usable] - mean) / sd))
-    return found * (values != values[0]).any(0)
+        enough = count >= _ENOUGH_DRAWS
+        wide = _divided(run, run.trainer.weigh_widely, count // 2) if enough else None
+    if wide is None:
+        return None
+    usable = wide[0].isfinite() & wide[1].isfinite().all(1)
+    return wide[0][usable], wide[1][usable]
 
 
 def _angle_problems(run: Run, sites: np.ndarray, values: Tensor) -> list[str]:

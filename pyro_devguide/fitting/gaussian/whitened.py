@@ -32,6 +32,7 @@ from pyro_devguide.rng import Streams
 
 _LOW_RANK_LIMIT, _RANK = 20_000, 8
 _MOST_PARTICLES = 64
+_CACHED_SHARE = 128  # One site's values take at most this fraction of a chunk.
 _PREFIX = "dg.fit."
 _SHIFT, _STRETCH = _PREFIX + "shift", _PREFIX + "stretch"
 _CENTRED: tuple[Any, ...] = (
@@ -192,7 +193,10 @@ class WhitenedTrainer(Trainer):
     def _weigh(self, count: int, widths: Sequence[float]) -> tuple[Tensor, Tensor]:
         """Weigh draws from an even mixture of the Gaussian widened by each of ``widths``."""
         log_weights, values = [], []
-        for size in chunks(count, self.elements):
+        # Batches that fit in the CPU's cache are several times as fast.
+        largest = max(site.shape.numel() for site in self.data.survey.sites.values())
+        cached = _CACHED_SHARE * largest if self.density.device.type == "cpu" else 0
+        for size in chunks(count, max(self.elements, min(cached, CHUNK_ELEMENTS // 16))):
             noise = self.gaussian.noise(size)
             scales = noise.new_tensor(widths)
             noise *= scales[torch.randint(len(widths), (size, 1), device=noise.device)]
