@@ -1,9 +1,17 @@
 """The package's warnings, and the errors that mean a bad value."""
 
+import re
+
 import torch
 
 INVALID = (ValueError, FloatingPointError, torch.linalg.LinAlgError)
 """What a model raises at a bad value, which another draw or point may not have."""
+
+# The CPU's allocator and CUDA's libraries raise a plain RuntimeError.
+_MACHINE_FAULT = re.compile(
+    r"can't allocate memory|not enough memory|out of memory|bad_alloc"
+    r"|(CUDA|HIP|cuDNN|cusolver|cuFFT) error"
+)
 
 
 class CaptureWarning(UserWarning):
@@ -12,6 +20,14 @@ class CaptureWarning(UserWarning):
 
 class FitWarning(UserWarning):
     """The fit may be far from the posterior."""
+
+
+def raise_if_machine_fault(error: BaseException) -> None:
+    """Call before taking a ``RuntimeError`` for the fault of a value or a model."""
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or (
+        type(error) is RuntimeError and _MACHINE_FAULT.search(str(error))
+    ):
+        raise error
 
 
 def first_line(error: BaseException) -> str:

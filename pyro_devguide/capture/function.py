@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture import agreement
+from pyro_devguide.capture.backends import cudagraph
 from pyro_devguide.capture.backends.base import BAD_VALUE, Backend, Compilation, Unavailable
 from pyro_devguide.capture.backends.inductor import InductorCompilation
 from pyro_devguide.capture.backends.native import backend as native
 from pyro_devguide.capture.backends.program import Program
 from pyro_devguide.capture.backends.replay import Replay
+from pyro_devguide.capture.backends.uploads import Uploading, on_device
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
 from pyro_devguide.capture.record.recording import collector_paused, record
 from pyro_devguide.capture.strict import excuse
+from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.rng import borrowed_generators
 
 Result = tuple[Sequence[Tensor], Tensor]
@@ -41,7 +44,8 @@ class CapturedFunction:
     tensors that the code read are read live, and noise is drawn afresh. Python state is not
     followed: that is for guards.
 
-    Runs are replayed until `compile` succeeds; ``obstacle`` says why it did not.
+    Runs are replayed until `compile` succeeds; ``obstacle`` says why it did not. On a GPU, either
+    kind of run is launched as one CUDA graph.
     """
 
     _loss: int | None = None  # Which output is a loss.
@@ -69,7 +73,8 @@ class CapturedFunction:
         inputs.draw()
         try:
             *outputs, valid = backend(inputs.tensors)
-        except BAD_VALUE:
+        except BAD_VALUE as error:
+            raise_if_machine_fault(error)
             *outputs, valid = self._failure
         inputs.store()
         return outputs, valid
@@ -120,13 +125,11 @@ class CapturedFunction:
     def compilation(self) -> Compilation:
         if native.covers(self.program.tape):
             return native.NativeCompilation(self.program)
-        return InductorCompilation(self.program, [slot for slot, _ in self.inputs.fetches])
+        return InductorCompilation(self.program)
 
     @cached_property
     def backend(self) -> Backend:
-        replay = Replay(self.program.tape)
-        self._check(replay, self._trial(self._run_batched))
-        return replay
+        return self._proved(Replay(self.program.tape), self._trial(self._run_batched))
 
     @collector_paused()
     def compile(self) -> None:
@@ -134,9 +137,9 @@ class CapturedFunction:
         try:
             if (expected := self._standard()) is None:
                 return
-            for backend in self.compilation.backends(self.inputs.tensors):
-                self._check(backend, expected)
-                self.backend, self.compiled = backend, True
+            tensors = on_device(self.inputs.tensors, self.program.uploaded)
+            for backend in self.compilation.backends(tensors):
+                self.backend, self.compiled = self._proved(backend, expected), True
         except (Unavailable, Uncapturable) as error:
             self.obstacle = str(error)
         except Exception as error:
@@ -182,14 +185,31 @@ class CapturedFunction:
         """What a new back end must give. None if this run is not valid, and so proves little."""
         try:
             expected = self._trial(vars(self).get("backend", self._run_batched))
-        except BAD_VALUE:
+        except BAD_VALUE as error:
+            raise_if_machine_fault(error)
             return None
         return expected if expected[len(self.program.tape.outputs) - 1] else None
 
-    def _check(self, backend: Backend, expected: Sequence[Tensor]) -> None:
+    def _proved(self, backend: Backend, expected: Sequence[Tensor]) -> Backend:
+        """``backend`` once it has given ``expected``, in a CUDA graph if that does too."""
+        plain = self._checked(backend, expected)
+        if all(device.type == "cpu" for device in self.program.devices):
+            return plain
+        try:
+            return self._checked(cudagraph.CudaGraph(backend, self.program), expected)
+        except Unavailable as error:
+            backend.no_cuda_graph = str(error)
+        except WrongResult as error:
+            backend.no_cuda_graph = f"it failed with {excuse(error)}"
+        return plain
+
+    def _checked(self, backend: Backend, expected: Sequence[Tensor]) -> Backend:
+        if self.program.uploaded:
+            backend = Uploading(backend, self.inputs.tensors, self.program.uploaded)
         run = partial(self._trial, backend)
         if not agreement.agree(run, expected, self._sensitive(), self.eps, self._loss):
             raise WrongResult(f"the graph gave another result when {backend.description}")
+        return backend
 
     def _trial(self, runner: _Runner) -> list[Tensor]:
         """All that a run returns and writes. The run is then taken back."""

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from pyro_devguide.calls import Call, Key, Program
 from pyro_devguide.elbo.wrappers import unwrapped
-from pyro_devguide.errors import first_line
+from pyro_devguide.errors import first_line, raise_if_machine_fault
 from pyro_devguide.parallel.draws import Draws
 from pyro_devguide.parallel.share import Share
 from pyro_devguide.parallel.team import Team
@@ -101,6 +101,7 @@ class Trial:
                     self._check_gradients(whole, part, share)
                 return Plan(share, cut, draws_locally)
             except (ValueError, RuntimeError, IndexError, TypeError, KeyError) as error:
+                raise_if_machine_fault(error)
                 faults.append(error)
         warnings.warn(
             f"Every rank runs on all of plate {self.plate!r}, which is right but no faster than "

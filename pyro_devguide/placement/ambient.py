@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyro_devguide import _pyro
 from pyro_devguide._pyro import peel
+from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.place import Place, PlacementError, is_half, map_tensors, tensors_in
 
@@ -176,6 +177,7 @@ class _Placer(Messenger):
             try:
                 msg["fn"].log_prob(value)  # Scalars on the CPU may meet any device.
             except RuntimeError as error:
+                raise_if_machine_fault(error)
                 raise PlacementError(
                     f"At site {msg['name']!r} the distribution is on {Place.of(own)} but the value "
                     f"is on {Place.of(value)}. Move the data, or the guide with guide.to()."

@@ -20,7 +20,7 @@ from pyro_devguide.capture.guards.watch import Guards, hook_gauges
 from pyro_devguide.capture.record.noise import Held
 from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
-from pyro_devguide.errors import INVALID
+from pyro_devguide.errors import INVALID, raise_if_machine_fault
 from pyro_devguide.svi import tiering
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import parameters_of
@@ -108,7 +108,7 @@ class Captured:
             return broken
         if self.flat is not None and not self.flat.ready():
             return "a parameter or its optimiser"
-        if self.runs >= self._next_snapshot and self.step.compiled:
+        if self.runs >= self._next_snapshot and self.step.backend.name != "replay":
             self._take_snapshot()
         return None
 
@@ -147,9 +147,11 @@ class Captured:
         path, why = step.backend.description, step.obstacle
         if not step.compiled:
             why = why or "compiling waits until the run is long enough to pay"
+        no_graph = step.backend.no_cuda_graph
         return (
             f"Steps are captured and {path}{f': {why}' if why else ''}.\n"
-            f"Operators: {step.recorded_operators:,} recorded, {step.batched_operators:,} after "
+            + (f"There is no CUDA graph, because {no_graph}.\n" if no_graph else "")
+            + f"Operators: {step.recorded_operators:,} recorded, {step.batched_operators:,} after "
             f"batching, {step.program.size:,} with gradients and the update.\n"
             f"The optimiser runs {'inside' if self.flat else 'outside'} the graph."
         )
@@ -173,7 +175,8 @@ class Captured:
             seen = observe(self._setup._replace(call=call, noise=noise))
         except Uncapturable:
             return False
-        except (*INVALID, *BAD_VALUE):
+        except (*INVALID, *BAD_VALUE) as error:
+            raise_if_machine_fault(error)
             return True  # A bad batch, which the step itself is about to report.
         except Exception as error:
             excuse(error)

@@ -7,8 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from pyro_devguide.errors import raise_if_machine_fault
+
 BAD_VALUE = (RuntimeError, IndexError)
-"""What an operator raises if it meets a bad value before validation can. Writes come later."""
+"""What an operator raises if it meets a bad value before validation can. Writes come later.
+
+Running out of memory is among them, so a handler begins with `raise_if_machine_fault`.
+"""
 
 
 class Unavailable(Exception):
@@ -18,6 +23,7 @@ class Unavailable(Exception):
 class Backend(ABC):
     name: str
     description: str  # It completes "Steps are captured and ...".
+    no_cuda_graph: str | None = None  # On an accelerator, why a run is not a single launch.
 
     @abstractmethod
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -40,7 +46,8 @@ class Backend(ABC):
                 tensors[slot].copy_(contents[run])
             try:
                 outputs = self(tensors)
-            except BAD_VALUE:
+            except BAD_VALUE as error:
+                raise_if_machine_fault(error)
                 return run
             for result, output in zip(results, outputs, strict=True):
                 result[run] = output

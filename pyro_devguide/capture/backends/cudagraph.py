@@ -1,67 +1,145 @@
-"""Replays a compiled step as one CUDA graph, so that its kernels cost a single launch."""
+"""Launches all the kernels of a run, replayed or compiled, as one CUDA graph."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.backends.base import Backend
+from pyro_devguide.capture.backends.base import Backend, Unavailable
 from pyro_devguide.capture.backends.program import Program
+from pyro_devguide.capture.backends.uploads import has_graphs
+from pyro_devguide.capture.record.recording import collector_paused
+from pyro_devguide.errors import first_line
 from pyro_devguide.rng import borrowed_generators
 
+_data_ptr = Tensor.data_ptr
 
-def applies(program: Program) -> bool:
+_SETTLED = 32  # Runs at one address, after which an input that had moved is read in place again.
+# Most solvers read a status on the host, or may go through MAGMA, which a graph cannot hold.
+_PLAIN_LINALG = {"linalg_cholesky_ex", "linalg_solve_triangular", "linalg_vector_norm"}
+_PLAIN_LINALG |= {"linalg_cross"}
+_WAITING = {"cholesky", "cholesky_solve", "cholesky_inverse", "histc", "mode", "_ctc_loss"}
+_WAITING |= {"masked_fill.Tensor", "index_fill.int_Tensor"}  # They read their value with item().
+
+
+def obstacle(program: Program) -> str | None:
     """A CUDA graph holds work on one device, and nothing that waits for the host."""
-    nodes = program.tape.nodes
-    values = [*program.tape.inputs, *(w.value for node in nodes for w in node.operands)]
-    devices, operators = {value.device for value in values}, {node.op for node in nodes}
-    unsafe = torch.Tag.cudagraph_unsafe
+    if len(program.devices) > 1:
+        return f"the work is spread over {' and '.join(sorted(map(str, program.devices)))}"
+    (device,) = program.devices
+    if not has_graphs(device):
+        return f"the device {device.type} has none"
+    if not program.size:
+        return "there is nothing to launch"
+    waiting = sorted({str(op) for op in {node.op for node in program.tape.nodes} if _waits(op)})
+    return f"the operator {waiting[0]} may wait for the host" if waiting else None
+
+
+def _waits(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload):
+        return False
+    name = op._opname
     return (
-        len(devices) == 1
-        and devices.pop().type == "cuda"
-        and not any(unsafe in getattr(op, "tags", ()) for op in operators)
-        and not any("linalg" in str(op) for op in operators)  # Several solvers read a status.
+        torch.Tag.cudagraph_unsafe in op.tags
+        or ("linalg" in name and name not in _PLAIN_LINALG)
+        or not _WAITING.isdisjoint((name, op.__name__))
     )
 
 
 class CudaGraph(Backend):
-    """A graph reads fixed addresses, so the inputs that are ``moving`` are copied into ours."""
+    """A graph reads fixed addresses, which at first are those of the inputs themselves.
 
-    name = "cuda-graph"
+    If an input turns up elsewhere, as minibatches do, the graph is captured again on a copy of it.
+    If a capture fails, ``inner`` runs by itself from then on.
+    """
 
-    def __init__(
-        self,
-        inner: Backend,
-        tensors: Sequence[Tensor],
-        moving: Sequence[int],
-        written: Sequence[int],
-    ) -> None:
-        self.description = f"{inner.description}, in a CUDA graph"
+    def __init__(self, inner: Backend, program: Program) -> None:
+        if reason := obstacle(program):
+            raise Unavailable(reason)
+        self.name, self.description = "cuda-graph", f"{inner.description}, in a CUDA graph"
         self._inner = inner  # The graph keeps the addresses of its constants, not the constants.
-        self._moving, self._written = moving, written
-        self._fixed = fixed = [t.clone() if i in moving else t for i, t in enumerate(tensors)]
-        originals = [fixed[slot].clone() for slot in written]
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(fixed[0].device), borrowed_generators():
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            try:
-                with torch.cuda.stream(stream):
-                    inner(fixed)  # Libraries set up their workspaces on a stream's first call.
-            finally:
-                torch.cuda.current_stream().wait_stream(stream)
-                for slot, original in zip(written, originals, strict=True):
-                    fixed[slot].copy_(original)
-            with torch.cuda.graph(self._graph, stream=stream):
-                self._outputs = inner(fixed)
+        self._written, (self._device,) = program.written, program.devices
+        self._cuda = torch.get_device_module(self._device)
+        self._graph: Any = None
+        self._outputs: Sequence[Tensor] = ()
+        self._fixed: list[Tensor] = []  # What the graph reads.
+        self._copied: set[int] = set()
+        self._addresses: list[int] = []  # Of the last run's inputs,
+        self._unmoved, self._patience = 0, _SETTLED  # and the runs for which they have held.
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        for slot in self._moving:
+        if not self.no_cuda_graph:
+            self._follow(tensors)
+        if self.no_cuda_graph:
+            return self._inner(tensors)
+        for slot in self._copied:
             self._fixed[slot].copy_(tensors[slot])
         self._graph.replay()
-        for slot in self._moving:
-            if slot in self._written:
-                tensors[slot].copy_(self._fixed[slot])
+        for slot in self._copied.intersection(self._written):
+            tensors[slot].copy_(self._fixed[slot])
         return self._outputs
+
+    def _follow(self, tensors: Sequence[Tensor]) -> None:
+        before, self._addresses = self._addresses, list(map(_data_ptr, tensors))
+        if self._addresses != before:
+            pairs = enumerate(zip(before, self._addresses, strict=False))
+            self._unmoved, moved = 0, {slot for slot, (old, new) in pairs if old != new}
+            if not before or moved - self._copied:
+                self._capture(tensors, self._copied | moved)
+        elif self._copied:
+            self._unmoved += 1
+            if self._unmoved >= self._patience:
+                self._patience *= 4  # So that inputs which move now and then cost few captures.
+                self._capture(tensors, set())
+
+    def _capture(self, tensors: Sequence[Tensor], copied: set[int]) -> None:
+        self._graph, self._outputs, self._fixed, self._copied = None, (), [], copied
+        try:
+            self._fixed = [t.clone() if i in copied else t for i, t in enumerate(tensors)]
+            with self._cuda.device(self._device), borrowed_generators(), self._on_a_side_stream():
+                self._warm_up()
+                self._graph, self._outputs = self._recorded(lambda: self._inner(self._fixed))
+        except RuntimeError as error:  # If it is not the capture's own, a plain run raises it too.
+            self.name, self.description = self._inner.name, self._inner.description
+            self.no_cuda_graph, self._fixed = f"capturing it failed with: {first_line(error)}", []
+
+    @contextmanager
+    def _on_a_side_stream(self) -> Iterator[None]:
+        main, side = self._cuda.current_stream(), self._cuda.Stream()
+        side.wait_stream(main)
+        try:
+            with self._cuda.stream(side):
+                yield
+        finally:
+            main.wait_stream(side)
+
+    def _warm_up(self) -> None:
+        """Libraries set up their workspaces at a stream's first call, which a graph cannot hold."""
+        self._inner([t.clone() if i in self._written else t for i, t in enumerate(self._fixed)])
+
+    def _recorded(self, run: Callable[[], Any]) -> tuple[Any, Any]:
+        try:
+            return self._record(run)
+        except RuntimeError:
+            # Until a capture ends well, the device's generator refuses to draw outside one.
+            with suppress(RuntimeError):
+                self._record(lambda: torch.zeros(1, device=self._device))
+            raise
+
+    @collector_paused()  # Freeing an older graph would spoil the capture.
+    def _record(self, run: Callable[[], Any]) -> tuple[Any, Any]:
+        """Not by ``torch.cuda.graph``, which stays on its stream if the capture fails to end."""
+        graph = self._cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")  # A loader's threads may go on.
+        try:
+            outputs = run()
+        except BaseException:
+            with suppress(RuntimeError):  # The first error names the cause.
+                graph.capture_end()
+            raise
+        graph.capture_end()
+        return graph, outputs

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.backends import cudagraph, rerolling, tuning
+from pyro_devguide.capture.backends import rerolling, tuning
 from pyro_devguide.capture.backends.base import Backend, Compilation, Unavailable
 from pyro_devguide.capture.backends.program import Program
 from pyro_devguide.capture.backends.replay import Graph, Replay, Runner
@@ -36,13 +36,10 @@ class Inductor(Backend):
 
 
 class InductorCompilation(Compilation):
-    """For what the native back end does not cover: accelerators, and half precision.
+    """For what the native back end does not cover: accelerators, and half precision."""
 
-    The inputs that are ``moving`` may be other tensors at each run.
-    """
-
-    def __init__(self, program: Program, moving: Sequence[int]) -> None:
-        self._program, self._moving, self._size = program, moving, program.size
+    def __init__(self, program: Program) -> None:
+        self._program, self._size = program, program.size
         self._loops: list[list[rerolling.Stretch]] = []
         if program.size > _LONG_GRAPH:
             loops = rerolling.repeated_stretches(program.tape)
@@ -52,16 +49,17 @@ class InductorCompilation(Compilation):
         self.cold_cost = _COLD + 2 * self._size * _OPERATOR
 
     def backends(self, tensors: Sequence[Tensor]) -> Iterable[Backend]:
-        if foreign := {tensor.device.type for tensor in tensors} - {"cpu", "cuda", "xpu", "mps"}:
+        kinds = {device.type for device in self._program.devices}
+        if foreign := kinds - {"cpu", "cuda", "xpu", "mps"}:
             raise Unavailable(f"Inductor has no backend for the device {min(foreign)}")
+        if kinds & {"cuda", "xpu"} and not _has_triton():
+            raise Unavailable("Inductor needs Triton, which is missing or does not know this GPU")
         if self._size > _LONGEST_GRAPH:
             raise Unavailable(f"a graph of {self._size:,} operators would take too long to compile")
         with _announced(self._size), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")  # Of torch's own deprecations, which users cannot mend.
             backend = Inductor(self._runner(tensors), bool(self._loops))
         yield backend
-        if cudagraph.applies(self._program):
-            yield cudagraph.CudaGraph(backend, tensors, self._moving, self._program.written)
 
     def _runner(self, tensors: Sequence[Tensor]) -> Runner:
         if not self._loops:
@@ -72,6 +70,12 @@ class InductorCompilation(Compilation):
             examples = [source.tensor for source in tape.inputs.values()]
             bodies.append((_compiled(Graph(tape), examples), stretches))
         return Replay(rerolling.rolled(self._program.tape, bodies))
+
+
+def _has_triton() -> bool:
+    from torch.utils._triton import has_triton
+
+    return has_triton()
 
 
 def _compiled(graph: Graph, inputs: Sequence[Tensor]) -> Runner:

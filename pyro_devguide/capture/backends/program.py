@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from pyro_devguide.capture.backends import uploads
 from pyro_devguide.capture.ir.passes import pruned
 from pyro_devguide.capture.ir.tape import Input, Passes, Uncapturable
 from pyro_devguide.capture.record.recorder import Recorder
@@ -16,7 +17,9 @@ UNBATCHED = Passes(flatten=False, batch=False)
 class Program:
     """``function(inputs)``, backward passes and in-place updates included, as one tape.
 
-    The function is run once, and its changes to ``inputs`` are then taken back.
+    The function is run once, and its changes to ``inputs`` are then taken back. Where a
+    few small tensors on the host are all that keeps a tape from one device, it is moved there,
+    and takes copies of the inputs that are ``uploaded``.
     """
 
     def __init__(
@@ -36,3 +39,5 @@ class Program:
         tape.nodes = pruned(tape.nodes, [*tape.outputs, *tape.writes.values()])
         self.written = [i for i, value in enumerate(tape.inputs) if value in tape.writes]
         self.size = len(tape.nodes)
+        self.uploaded = uploads.move_to_device(tape)
+        self.devices = {value.device for value in uploads.values_of(tape)}
