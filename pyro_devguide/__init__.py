@@ -10,7 +10,7 @@ from pyro_devguide.elbo import (
     add_cost,
     surrogate_loss,
 )
-from pyro_devguide.fitting import FitResult, FitWarning, fit, load_fit
+from pyro_devguide.fitting import FitResult, FitWarning, compare, fit, load_fit
 from pyro_devguide.guides import (
     AutoCallable,
     AutoContinuous,
@@ -45,6 +45,7 @@ from pyro_devguide.ops import cdist
 from pyro_devguide.patching import patched
 from pyro_devguide.placement import placed
 from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.runner.api import load_run
 from pyro_devguide.svi import (
     SVI,
     CaptureWarning,
@@ -93,6 +94,7 @@ __all__ = [
     "Trace_ELBO",
     "add_cost",
     "cdist",
+    "compare",
     "fit",
     "init_to_feasible",
     "init_to_generated",
@@ -102,6 +104,7 @@ __all__ = [
     "init_to_uniform",
     "init_to_value",
     "load_fit",
+    "load_run",
     "mean_field_entropy",
     "patched",
     "placed",

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import pyro
 import torch
 from torch import Tensor
 
-from pyro_devguide.data.sources import data_of
-from pyro_devguide.fitting import plots
-from pyro_devguide.fitting.diagnostics import Diagnosis
+from pyro_devguide.errors import FitWarning
+from pyro_devguide.fitting import export, plots
+from pyro_devguide.fitting.loo import Loo, leave_one_out
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.ownership import Snapshot
+from pyro_devguide.fitting.refine import Posterior
 from pyro_devguide.model.survey import LATENT
 from pyro_devguide.posterior import tables
-from pyro_devguide.posterior.draws import Sampler
+from pyro_devguide.posterior.likelihood import Likelihood
+from pyro_devguide.posterior.observations import observations
+from pyro_devguide.posterior.prediction import Prediction
+from pyro_devguide.posterior.stored import ChainSampler
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,17 +32,18 @@ if TYPE_CHECKING:
 
 
 class FitResult:
-    """A fitted posterior.
+    """A fitted posterior. It is a value: later fits leave it alone, and it can be pickled.
 
     Attributes:
+        method: where the draws come from: "variational" for the guide, or "mcmc" for chains.
         guide: the trained guide.
         losses: each step's loss, on the CPU; NaN where the step was skipped.
         steps: the number of steps taken.
         backend: what ran the last of them: "native", "inductor", "cuda-graph", "replay" or "eager".
-        converged: whether the guide had stopped changing.
+        converged: whether the guide had stopped changing or, after sampling, the chains had mixed.
         interrupted: whether Ctrl-C or a callback ended the fit.
         elbo: an estimate of the final ELBO, a lower bound on the log evidence.
-        pareto_k: the tail shape of the importance weights. Below 0.7 the guide covers the
+        pareto_k: the tail shape of the guide's importance weights. Below 0.7 it covers the
             posterior near it. NaN if it could not be computed.
         problems: why the fit is not reliable, and what to try.
 
@@ -48,24 +53,22 @@ class FitResult:
         (torch.Size([100]), torch.Size([100, 3]))
     """
 
-    def __init__(
-        self,
-        run: Run,
-        state: dict[str, Any],
-        sampler: Sampler,
-        diagnosis: Diagnosis,
-        refit: Callable[..., FitResult],
-    ) -> None:
+    def __init__(self, run: Run, posterior: Posterior, refit: Callable[..., FitResult]) -> None:
         self.guide = run.trainer.guide
         self.losses: Tensor = run.losses()
         self.steps: int = run.step
         self.backend: str | None = run.backend
-        self.converged: bool = run.schedule.converged
+        self.converged: bool = posterior.converged
         self.interrupted: bool = run.stopped
-        self.elbo, self.pareto_k, self.problems = diagnosis
-        self._state, self._sampler, self._refit = state, sampler, refit
-        self._streams, self._calls = run.streams, itertools.count()
-        self._store = pyro.get_param_store().get_state()
+        self.elbo, self.pareto_k, self.problems, *_ = posterior.diagnosis
+        self._state, self._sampler, self._refit = run.state_dict(), posterior.sampler, refit
+        self._streams, self._calls = run.streams, 0
+        self._parameters = Snapshot(run.trainer.tensors())
+        self._noted: set[str] = set()  # Sites of which a prediction has warned.
+
+    @property
+    def method(self) -> str:
+        return "mcmc" if isinstance(self._sampler, ChainSampler) else "variational"
 
     @property
     def reliable(self) -> bool:
@@ -75,8 +78,9 @@ class FitResult:
     def __repr__(self) -> str:
         guide = getattr(self.guide, "__name__", type(self.guide).__name__)
         return (
-            f"FitResult(guide={guide}, steps={self.steps}, elbo={self.elbo:.6g}, "
-            f"converged={self.converged}, pareto_k={self.pareto_k:.2f}, reliable={self.reliable})"
+            f"FitResult(method={self.method}, guide={guide}, steps={self.steps}, "
+            f"elbo={self.elbo:.6g}, converged={self.converged}, pareto_k={self.pareto_k:.2f}, "
+            f"reliable={self.reliable})"
         )
 
     def draws(
@@ -85,6 +89,7 @@ class FitResult:
         """Draw the latent and deterministic sites, each with shape ``(count, *site shape)``.
 
         Each call gives new draws, in a sequence set by the fit's seed, unless ``seed`` is given.
+        Chains have only so many, which come in random order and repeat when they run out.
 
         Args:
             count: How many draws to make.
@@ -101,36 +106,92 @@ class FitResult:
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
         sites: Sequence[str] | None = None,
+        keep: Sequence[str] = (),
+        redraw: Sequence[str] = (),
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """Draw the observed sites from the posterior predictive distribution.
 
         With no arguments for the model, this replicates the fitted data. With new ones, an
-        observation may be ``None``, and a latent site whose shape changes is drawn from its prior.
+        observation may be ``None``; one that is given is replicated, but passed on as it is. An
+        entry of a latent site keeps its posterior if the fit had its position, and the arguments
+        along its plate are unchanged there. Other entries come from the prior.
 
         Args:
             count: How many draws to make.
             *args: New arguments for the model.
             kwargs: New keyword arguments.
-            sites: The sites to return. By default, all.
+            sites: The sites to return. By default, all but the fit's latent ones.
+            keep: Latent sites to keep wherever the fit had them, and observed ones not to draw.
+            redraw: Latent sites to draw from their prior, and observed ones to pass on as drawn.
             seed: Makes the draws repeatable.
 
         Returns:
             Draws by site, each of shape ``(count, *site shape)``.
         """
         sampler, data = self._sampler, self._sampler.data
+        drawn = data.survey.names(*LATENT, "observed")
+        keep, redraw = _chosen(keep, drawn), _chosen(redraw, drawn)
+        if both := set(keep) & set(redraw):
+            raise ValueError(f"Site {min(both)!r} is in both keep and redraw.")
         with self._drawing(count, seed):
-            if args or kwargs:
-                new = data_of(data.user_model, (args, kwargs or {}), self._streams)
-                posterior = set(data.survey.names(*LATENT, "factor"))
-                outputs = [name for name in new.survey.sites if name not in posterior]
-                return sampler.predictions(count, _chosen(sites, outputs), new)
-            if data.reported("observed") != data.survey.names("observed"):
-                raise ValueError(
-                    "The fit saw only batches, so pass predictive() the model's arguments."
-                )
-            names = _chosen(sites, data.reported("observed"))
-            return sampler.replicates(count, names, sampler.draws(count, data.reported(*LATENT)))
+            if not (args or kwargs):
+                names = self._observed(sites, "pass predictive() the model's arguments")
+                kept = [name for name in data.reported(*LATENT) if name not in redraw]
+                return sampler.replicates(count, names, sampler.draws(count, kept), keep)
+            prediction = Prediction(sampler, (args, kwargs or {}), keep, redraw)
+            known, fitted = list(prediction.survey.sites), set(data.survey.names(*LATENT, "factor"))
+            names = (
+                [n for n in known if n not in fitted] if sites is None else _chosen(sites, known)
+            )
+            found = prediction.draw(count, names)
+        if unsaid := [name for name in prediction.by_position if name not in self._noted]:
+            self._noted.update(unsaid)
+            others = f" and {len(unsaid) - 1:,} more" if unsaid[1:] else ""
+            warnings.warn(
+                f"Entries of site {unsaid[0]!r}{others} "
+                "keep their posterior by position alone, as no argument runs along them. If they "
+                "stand for something new, name the site in redraw=; if not, in keep=.",
+                FitWarning,
+                stacklevel=2,
+            )
+        return found
+
+    def log_likelihood(
+        self, count: int = 1000, *, sites: Sequence[str] | None = None, seed: int | None = None
+    ) -> dict[str, Tensor]:
+        """Each observation's log density under ``count`` draws: ``(count, *batch shape)`` by site.
+
+        Scales are left out, and a masked observation has 0. The arguments are those of `draws`.
+        """
+        names = self._observed(sites, "it cannot score each row")
+        with self._drawing(count, seed):
+            return Likelihood(self._sampler, names).drawn(count)
+
+    def loo(self, draws: int | None = None, *, sites: Sequence[str] | None = None) -> Loo:
+        """Estimate how well each observation would be predicted, had the fit not seen it.
+
+        A `FitWarning` names the observations for which the estimate is in doubt.
+
+        Args:
+            draws: How many to use: by default 4,000, or down to 1,000 for very many rows.
+            sites: The observed sites to predict. By default, all.
+        """
+        names, data = self._observed(sites, "it cannot leave out each row"), self._sampler.data
+        if not names:
+            raise ValueError("The model has no observed site to leave out.")
+        with self._drawing(draws or 1, 0):
+            two = self._sampler.draws(2, data.survey.names("continuous")[:1]).values()
+            if self.method == "variational" and any(each[0].equal(each[1]) for each in two):
+                raise ValueError("A point estimate has no loo(). Fit with a guide that has spread.")
+            observed = observations(data, names)
+            size = sum(each.seen.numel() for each in observed.values())
+            count = draws if draws is not None else min(max(2**27 // max(size, 1), 1000), 4000)
+            _check_count(count)
+            loo = leave_one_out(Likelihood(self._sampler, names).weighted(count), observed)
+        if doubt := loo.doubt(self.method):
+            warnings.warn(doubt, FitWarning, stacklevel=2)
+        return loo
 
     def summary(
         self,
@@ -143,18 +204,21 @@ class FitResult:
     ) -> pd.DataFrame:
         """A table with the mean, sd and quantiles of each scalar in the posterior.
 
-        It uses 4,000 draws, or fewer for a very large model. See ``to_datatree`` for the labels.
+        It uses 4,000 draws, or fewer for a site of over 8,000 values. After sampling it uses all
+        the chains' draws, and adds ``ess_bulk``, ``ess_tail`` and ``r_hat``. See ``to_datatree``
+        for the labels.
         """
-        survey = self._sampler.data.survey
-        draws = draws if draws is not None else min(4000, max(200, 2**25 // self._sampler.elements))
-        values = self.draws(draws, sites=sites, seed=0)
-        return tables.summarise(tables.dataset(values, survey.sites, coords, dims), quantiles)
+        names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
+        with self._drawing(1 if draws is None else draws, 0):
+            return export.summary(self._sampler, names, draws, quantiles, coords, dims)
 
     def to_datatree(
         self,
-        draws: int = 1000,
+        draws: int | None = None,
         *,
         predictive: bool = True,
+        log_likelihood: bool | None = None,
+        prior: bool = False,
         coords: tables.Labels | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
     ) -> xr.DataTree:
@@ -163,34 +227,28 @@ class FitResult:
         Sites ``x_0``, ``x_1``, ... become one variable ``x`` with the dimension ``x_index``.
 
         Args:
+            draws: how many in all. By default 1,000 from a guide, and all that chains have. Chains
+                are thinned evenly, and come with ``sample_stats``.
             predictive: whether to add ``posterior_predictive`` and ``observed_data``.
-            coords: labels, by the name of a plate or other dimension.
+            log_likelihood: whether to add that group. By default, as ``predictive``.
+            prior: whether to add ``prior`` and, with ``predictive``, ``prior_predictive``.
+            coords: labels, by the name of a plate or other dimension. They may be dates, or have
+                several levels.
             dims: by site, names for the dimensions that are not plates.
         """
-        import xarray as xr
-
-        survey = self._sampler.data.survey
-        observed = self._sampler.data.reported("observed") if predictive else []
-        values, groups = self.draws(draws, seed=0), {}
-        if observed:
-            with self._drawing(draws, 1):
-                replicates = self._sampler.replicates(draws, observed, values)
-                observations = self._sampler.observations(observed)
-            groups["posterior_predictive"] = tables.dataset(replicates, survey.sites, coords, dims)
-            groups["observed_data"] = tables.dataset(
-                observations, survey.sites, coords, dims, False
-            )
-        posterior = tables.dataset(values, survey.sites, coords, dims)
-        posterior.attrs.update(
+        scored = predictive if log_likelihood is None else log_likelihood
+        with self._drawing(1 if draws is None else draws, 0):
+            tree = export.tree(self._sampler, draws, predictive, scored, prior, coords, dims)
+        tree["posterior"].attrs.update(
             inference_library="pyro_devguide",
+            method=self.method,
             steps=self.steps,
             elbo=self.elbo,
             pareto_k=self.pareto_k,
             converged=int(self.converged),  # netCDF has no booleans.
             reliable=int(self.reliable),
         )
-        groups = {"posterior": posterior, **groups}
-        return xr.DataTree.from_dict({key: tables.without_slashes(g) for key, g in groups.items()})
+        return tree
 
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         """Plot the losses, on ``ax`` or on a new figure."""
@@ -200,7 +258,7 @@ class FitResult:
         self, *, steps: int | None = None, max_steps: int | None = None, **options: Any
     ) -> FitResult:
         """Train on: for exactly ``steps`` more, or until converged, within ``max_steps`` more."""
-        with self._own_parameters():
+        with self._parameters.store():
             return self._refit(self._state, steps, max_steps, **options)
 
     def state_dict(self) -> dict[str, Any]:
@@ -211,22 +269,32 @@ class FitResult:
         """Write the state to a file that loads with ``weights_only=True``."""
         checkpoint.save(self._state, path)
 
-    @contextmanager
-    def _own_parameters(self) -> Iterator[None]:
-        """Run on this fit's parameters, even if the param store was cleared or reused since."""
-        with (
-            pyro.get_param_store().scope(self._store.copy()),
-            pyro.settings.context(module_local_params=False),
-        ):
-            yield
+    def _observed(self, sites: Sequence[str] | None, consequence: str) -> list[str]:
+        data = self._sampler.data
+        if data.reported("observed") != data.survey.names("observed"):
+            raise ValueError(f"The fit saw only batches, so {consequence}.")
+        return _chosen(sites, data.survey.names("observed"))
+
+    def _observed_values(self, sites: Sequence[str] | None) -> dict[str, Tensor]:
+        """The values that `loo` predicts, each site's as a vector."""
+        names = self._observed(sites, "it cannot leave out each row")
+        with self._drawing(1, 0):
+            found = observations(self._sampler.data, names)
+        return {name: each.vector() for name, each in found.items()}
 
     @contextmanager
     def _drawing(self, count: int, seed: int | None) -> Iterator[None]:
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"The number of draws must be a positive integer, not {count!r}.")
-        position = ("call", next(self._calls)) if seed is None else ("seed", seed)
-        with self._own_parameters(), self._streams("draws", *position), torch.no_grad():
+        _check_count(count)
+        position = ("call", self._calls) if seed is None else ("seed", seed)
+        self._calls += seed is None
+        with self._parameters.values(), self._streams("draws", *position), torch.no_grad():
+            self._sampler.follow_model()
             yield
+
+
+def _check_count(count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"The number of draws must be a positive integer, not {count!r}.")
 
 
 def _chosen(wanted: Sequence[str] | None, known: list[str]) -> list[str]:
