@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pyro_devguide.capture.backends import inductor
 from tests.support import simdevice
 
 settings.register_profile(
@@ -68,6 +69,12 @@ def no_compiler(monkeypatch):
 
 
 @pytest.fixture
+def no_inductor(monkeypatch):
+    """On a GPU, captured steps stay with a CUDA graph of the replay."""
+    monkeypatch.setattr(inductor, "_has_triton", lambda: False)
+
+
+@pytest.fixture
 def lenient(monkeypatch):
     """Unexpected errors lead to a slower path, as they do for users."""
     monkeypatch.delenv("PYRO_DEVGUIDE_STRICT")
@@ -87,3 +94,9 @@ def device(request):
     if request.param == "sim":
         return request.getfixturevalue("sim")
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def gpu(request):
+    """A simulated accelerator and a real GPU in turn."""
+    return request.getfixturevalue("sim") if request.param == "sim" else torch.device(request.param)

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.ir.tape import Tape
+from pyro_devguide.capture.ir.tape import Node, Tape
 
+aten = torch.ops.aten
+
+_TF32_EPS = 2.0**-10
+# Batching turns the products with a vector, which keep all their bits, into those of matrices.
+_PRODUCTS = {
+    getattr(aten, name).default
+    for name in ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
+}
 _NUDGES = 12  # At most. They stop as soon as they have explained every difference.
 
 
@@ -18,7 +27,19 @@ def precision(dtypes: Iterable[torch.dtype]) -> float:
 
 
 def precision_of(tape: Tape) -> float:
-    return precision({v.dtype for node in tape.nodes for v in node.outputs if v is not None})
+    """Turning TF32 off for a check would not do, since a compiled step keeps the choice."""
+    eps = precision({v.dtype for node in tape.nodes for v in node.outputs if v is not None})
+    return max(eps, _TF32_EPS) if any(map(_may_use_tf32, tape.nodes)) else eps
+
+
+def _may_use_tf32(node: Node) -> bool:
+    value = node.outputs[0]
+    if value is None or value.dtype is not torch.float32 or value.device.type == "cpu":
+        return False
+    if node.op in _PRODUCTS:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn
+    return node.op is aten.convolution.default and cudnn.conv.fp32_precision == "tf32"
 
 
 def agree(

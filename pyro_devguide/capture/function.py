@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import torch
@@ -109,8 +110,13 @@ class CapturedFunction:
             return [*outputs, valid]
 
         sized = torch.empty(count, 0)  # There may be no other rows.
-        if count == 1:
-            results = [t[None] for t in one(sized, [t[0] for t in own], [t[0] for t in rows])]
+        if count == 1 or not self.graph.can_be_mapped:
+            runs = []
+            for i in range(count):
+                with nullcontext() if independent or i == count - 1 else borrowed_generators():
+                    runs.append(one(sized, [t[i] for t in own], [t[i] for t in rows]))
+            columns = zip(*runs, strict=True)
+            results = [torch.stack(each) if count > 1 else each[0][None] for each in columns]
         else:
             randomness = "different" if independent else "same"
             results = torch.vmap(one, randomness=randomness)(sized, list(own), rows)
@@ -193,7 +199,7 @@ class CapturedFunction:
     def _proved(self, backend: Backend, expected: Sequence[Tensor]) -> Backend:
         """``backend`` once it has given ``expected``, in a CUDA graph if that does too."""
         plain = self._checked(backend, expected)
-        if all(device.type == "cpu" for device in self.program.devices):
+        if not self.program.on_accelerator:
             return plain
         try:
             return self._checked(cudagraph.CudaGraph(backend, self.program), expected)

@@ -7,16 +7,20 @@ import gc
 import importlib
 import os
 import pickle
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pyro_devguide.errors import first_line, raise_if_machine_fault
 
 T = TypeVar("T")
 
@@ -126,16 +130,37 @@ class Team:
                 raise other
 
     def _talk(self, collective: Callable[..., Any], *args: Any) -> None:
+        if isinstance(args[0], Tensor) and _uses_nccl(args[0].device):
+            _require_a_gpu_each(self, args[0].device)
         try:
             collective(*args)
         except RuntimeError as error:
+            raise_if_machine_fault(error)
             raise RankLostError(
                 f"Rank {self.rank} lost contact with another rank, which has ended or did not "
-                "answer in time."
+                f"answer in time. Torch said: {first_line(error)}"
             ) from error
 
 
 ALONE = Team()
+
+
+def _uses_nccl(device: torch.device) -> bool:
+    return device.type != "cpu" and f"{device.type}:nccl" in dist.get_backend_config()
+
+
+@cache
+def _require_a_gpu_each(team: Team, device: torch.device) -> None:
+    """NCCL refuses ranks that share a GPU, with an error that reads like a lost rank."""
+    uuid = torch.get_device_module(device).get_device_properties(device).uuid
+    places = team.gather((socket.gethostname(), str(uuid)))
+    for rank, place in enumerate(places):
+        if (first := places.index(place)) != rank:
+            raise RuntimeError(
+                f"Ranks {first} and {rank} are on the same GPU of {place[0]}, and NCCL needs one "
+                "for each. Start no more ranks on a machine than it has GPUs and put the data on "
+                "cuda:$LOCAL_RANK, or keep the data on the CPU."
+            )
 
 
 def _add_up(tensor: Tensor) -> None:

@@ -86,6 +86,8 @@ class Exchange:
             self._optim(list(self.parameters))
             zero_grads(self.parameters)
             return
+        # On a GPU, Inductor tunes its sums by the clock, so the ranks would round differently.
+        compile = compile and not self._update.program.on_accelerator
         if compile and not (self._update.compiled or self._update.obstacle):
             from pyro_devguide.capture.guards.snapshot import snapshot
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Forks:
     def __init__(self, graph: Captured, outcomes: Sequence[str]) -> None:
         self._root, self.objective = _Fork(graph), graph.objective
         self.graphs: dict[bytes, Captured] = {}  # By fingerprint.
-        self.share = True
+        self.share, self.on_accelerator = True, graph.step.program.on_accelerator
         self._misses: Counter[tuple] = Counter()
         self.add(graph, outcomes)
 
@@ -78,15 +78,25 @@ class Forks:
 
 
 @contextmanager
-def drawing(noise: Held) -> Iterator[None]:
-    """Eager code in this block goes on from ``noise``."""
-    if not noise:
+def drawing(noise: Held, checked: bool = False) -> Iterator[None]:
+    """Eager code in this block goes on from ``noise``.
+
+    If ``checked``, a bad index or value is an ordinary error on an accelerator too.
+    """
+    if not (noise or checked):
         yield
         return
     # Imported here, so that a torch whose private interfaces have moved costs only speed.
+    from pyro_devguide.capture.record.domains import Checked
     from pyro_devguide.capture.record.noise import Redraw
+    from pyro_devguide.capture.record.unfused import unfused
 
-    with Redraw(noise) as mode, _AfterEachSite(mode.leave_if_spent):
+    with (
+        unfused(),
+        Checked() if checked else nullcontext(),
+        Redraw(noise) as mode,
+        _AfterEachSite(mode.leave_if_spent),
+    ):
         yield
 
 

@@ -109,8 +109,8 @@ class Router(Unwatched):
     @contextmanager
     def working(self) -> Iterator[None]:
         """Wraps an eager step. The more work it is, the sooner comes the first capture."""
-        before = nodes_made()
-        with drawing(self._way.noise):
+        before, forks = nodes_made(), self._way.forks
+        with drawing(self._way.noise, checked=forks is not None and forks.on_accelerator):
             yield
         self._eager_nodes += nodes_made() - before
         is_first = self.graphs.next_capture == self._tiering.eager_steps
@@ -126,7 +126,7 @@ class Router(Unwatched):
     @contextmanager
     def retrying(self, graph: Captured) -> Iterator[None]:
         """Wraps the eager step that replaces a run which failed an assumption."""
-        with drawing(graph.step.inputs.drawn()):
+        with drawing(graph.step.inputs.drawn(), checked=graph.step.program.on_accelerator):
             yield
         if graph.step.reads and not graph.forks:  # No error, so the model took the other way.
             self.graphs.took_another_way(graph)

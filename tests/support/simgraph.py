@@ -26,7 +26,6 @@ class State:
     stream = DEFAULT_STREAM
     capturing: Graph | None = None
     generator_is_held = False  # From the start of a capture until one ends well.
-    captures = launches = 0
 
 
 @contextmanager
@@ -71,12 +70,10 @@ class Graph:
         if self.is_spoilt:
             raise torch.AcceleratorError("operation failed due to a previous error during capture")
         State.generator_is_held = False
-        State.captures += 1
 
     def replay(self) -> None:
         if any(storage.expired() for storage in self._outside.values()):
             raise AssertionError("The graph reads memory that has been freed.")
-        State.launches += 1
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
             for kernel in self._kernels:
                 kernel()

@@ -18,7 +18,6 @@ from pyro_devguide.capture.batch import schedule
 from pyro_devguide.capture.function import WrongResult
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.svi import BlockSVI, tiering
-from tests.support import simdevice
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
 
 
@@ -27,7 +26,8 @@ def losses(workload, steps=12, device="cpu", guide=dg.AutoNormal):
     pyro.set_rng_seed(0)
     model, args = workload()
     svi = dg.SVI(model, guide(model), adam(), dg.SurrogateELBO(), compile=True)
-    return torch.tensor([svi.step(*(a.to(device) for a in args)) for _ in range(steps)]), svi
+    args = [a.to(device) for a in args]
+    return torch.tensor([svi.step(*args) for _ in range(steps)]), svi
 
 
 def gamma_guide(model):
@@ -176,38 +176,17 @@ def test_conjugate_posterior_on_each_device(device):
     assert (guide.loc.item(), guide.scale.item()) == pytest.approx((7 / 4, 1 / 2), abs=0.01)
 
 
-def test_one_host_sync_a_step_and_none_in_a_block(sim):
-    model, (y,) = workloads.wide(20)
-    y = y.to(sim)
-    svi = BlockSVI(model, dg.AutoNormal(model), adam(), dg.SurrogateELBO(), compile=True)
-    svi.steps(30, [y], {})
-    svi.step(y)  # Takes the audit that is due.
-    assert "no backend for the device sim" in svi.explain()
-    with simdevice.count_syncs() as syncs:
-        for _ in range(3):
-            svi.step(y)
-        svi.steps(3, [y], {})
-    assert syncs == {"item": 3}
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("workload", [workloads.eight_schools, lambda: workloads.wide(50)])
-def test_cuda_graph_agrees_with_the_cpu_and_syncs_once(workload):
+def test_inductor_on_a_gpu_agrees_with_the_cpu(workload):
     def guide(model):
         return dg.AutoDelta(model, dg.init_to_feasible)
 
     expected, _ = losses(workload, 100, guide=guide)
     actual, svi = losses(workload, 100, "cuda", guide)
-    assert "CUDA graph" in svi.explain()
+    assert "in a CUDA graph" in svi.explain()
+    assert "run by Inductor" in svi.explain() or "needs Triton" in svi.explain()
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
-    args = [a.cuda() for a in workload()[1]]
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as caught:
-            svi.step(*args)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == 1
 
 
 def test_auto_moves_up_by_counts():

@@ -67,9 +67,9 @@ class CudaGraph(Backend):
         self._graph: Any = None
         self._outputs: Sequence[Tensor] = ()
         self._fixed: list[Tensor] = []  # What the graph reads.
-        self._copied: set[int] = set()
-        self._addresses: list[int] = []  # Of the last run's inputs,
-        self._unmoved, self._patience = 0, _SETTLED  # and the runs for which they have held.
+        self._addresses: list[int] = []  # Of the last run's inputs.
+        self._copied: dict[int, int] = {}  # By slot, the run at which the input last moved.
+        self._runs, self._patience = 0, _SETTLED
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.no_cuda_graph:
@@ -79,25 +79,26 @@ class CudaGraph(Backend):
         for slot in self._copied:
             self._fixed[slot].copy_(tensors[slot])
         self._graph.replay()
-        for slot in self._copied.intersection(self._written):
+        for slot in self._copied.keys() & self._written:
             tensors[slot].copy_(self._fixed[slot])
         return self._outputs
 
     def _follow(self, tensors: Sequence[Tensor]) -> None:
         before, self._addresses = self._addresses, list(map(_data_ptr, tensors))
-        if self._addresses != before:
-            pairs = enumerate(zip(before, self._addresses, strict=False))
-            self._unmoved, moved = 0, {slot for slot, (old, new) in pairs if old != new}
-            if not before or moved - self._copied:
-                self._capture(tensors, self._copied | moved)
-        elif self._copied:
-            self._unmoved += 1
-            if self._unmoved >= self._patience:
-                self._patience *= 4  # So that inputs which move now and then cost few captures.
-                self._capture(tensors, set())
+        self._runs += 1
+        if self._addresses == before and not self._copied:
+            return
+        pairs = enumerate(zip(before, self._addresses, strict=False))
+        moves = self._copied | {slot: self._runs for slot, (old, new) in pairs if old != new}
+        copied = {slot: run for slot, run in moves.items() if self._runs - run < self._patience}
+        if len(copied) < len(moves):
+            self._patience *= 4  # So that inputs which move now and then cost few captures.
+        is_stale, self._copied = not before or copied.keys() != self._copied.keys(), copied
+        if is_stale:
+            self._capture(tensors)
 
-    def _capture(self, tensors: Sequence[Tensor], copied: set[int]) -> None:
-        self._graph, self._outputs, self._fixed, self._copied = None, (), [], copied
+    def _capture(self, tensors: Sequence[Tensor]) -> None:
+        self._graph, self._outputs, self._fixed, copied = None, (), [], self._copied
         try:
             self._fixed = [t.clone() if i in copied else t for i, t in enumerate(tensors)]
             with self._cuda.device(self._device), borrowed_generators(), self._on_a_side_stream():

@@ -41,3 +41,4 @@ class Program:
         self.size = len(tape.nodes)
         self.uploaded = uploads.move_to_device(tape)
         self.devices = {value.device for value in uploads.values_of(tape)}
+        self.on_accelerator = any(device.type != "cpu" for device in self.devices)

@@ -38,10 +38,9 @@ def move_to_device(tape: Tape) -> dict[int, torch.device]:
     if not hosted or len(devices) != 1 or not has_graphs(device := devices.pop()):
         return {}
     slots = {slot: value for slot, value in enumerate(tape.inputs) if value in hosted}
+    ends = {*tape.writes, *(window.value for window in tape.outputs)}
     if (
-        any(
-            value.device.type == "cpu" for value in (*tape.writes, *(w.value for w in tape.outputs))
-        )
+        any(value.device.type == "cpu" for value in ends)
         or any(value.size > _LARGEST_UPLOAD for value in slots.values())
         or not all(_can_move(node, hosted) for node in tape.nodes)
     ):

@@ -14,6 +14,7 @@ from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.batch.plan import Plan
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.tape import Passes, Tape, Window
+from pyro_devguide.capture.record.operators import can_be_mapped
 
 aten = torch.ops.aten
 _CROSS_ENTROPY = aten.binary_cross_entropy_with_logits.default
@@ -41,6 +42,8 @@ class BatchedGraph:
         ends = [*outputs, *(window._replace(detached=True) for window in rest)]
         self._plan = Plan(tape.nodes, ends, inputs.pools, passes, _invoke)
         self.size = self._plan.size
+        varying = {node.op for node in tape.nodes if any(w.value.varies for w in node.operands)}
+        self.can_be_mapped = all(map(can_be_mapped, varying))
         made = [*(value for node in tape.nodes for value in node.outputs), *tape.noise]
         # About how many numbers a run holds that another run of the same batch cannot share.
         self.elements = 1 + sum(value.size for value in made if value and value.varies)

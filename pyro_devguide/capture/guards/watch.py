@@ -118,7 +118,11 @@ def is_transformed() -> bool:
 def torch_settings() -> tuple:
     """The global switches that change what a function computes."""
     modes = torch._C._len_torch_function_stack()
-    return torch.get_default_dtype(), torch.get_default_device() if modes else None
+    return (
+        torch.get_default_dtype(),
+        torch.get_default_device() if modes else None,
+        torch._C._get_deterministic_algorithms(),  # A CUDA graph keeps its choice of kernels.
+    )
 
 
 def _place(tensor: Tensor) -> tuple:

@@ -67,32 +67,6 @@ def without_masks(recorder: AbstractContextManager, op: Any, args: tuple) -> tup
     return op, (args[0], indices, *args[2:])
 
 
-def guard_indices(builder: Builder, node: Node) -> None:
-    """Clamp indices that come from data, and assume that this changed nothing.
-
-    Out of bounds, a compiled kernel takes the whole process down. A failed assumption reruns
-    the step eagerly, where the same index is an ordinary error.
-    """
-    packet, operands = node.op.overloadpacket, list(node.operands)
-    if packet in operators.INDEXED_ALONG_DIM:
-        bounds = [(0, (operands[0].shape or (1,))[node.args[1]])]
-    elif packet in operators.INDEXED_BY_LIST:
-        sizes = zip(operands[0].shape, node.args[1], strict=False)
-        bounds = [(-size, size) for size, index in sizes if index is not None]
-    elif packet is aten.embedding:
-        bounds = [(0, operands[0].shape[0])]
-    else:
-        return
-    for place, (low, high) in enumerate(bounds, start=1):
-        index = operands[place]
-        if index.value.constant is None and index.value.dtype is not torch.bool:
-            operands[place] = builder.call(
-                aten.clamp.default, index, low, high - 1, shape=index.shape
-            )
-            builder.assume_equal(index, operands[place])
-    node.operands = tuple(operands)
-
-
 def as_concat(
     builder: Builder, node: Node, layouts: Sequence[Layout | None]
 ) -> Sequence[Value | None]:

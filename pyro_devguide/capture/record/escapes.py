@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyro_devguide.capture.ir.tape import Uncapturable
 from pyro_devguide.capture.record.recorder import Recorder
+from pyro_devguide.capture.record.unfused import unfused
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
 # The dispatcher sees these too, except inside a constructor such as ``torch.Tensor([a, b])``.
@@ -31,7 +32,7 @@ _WATCHED |= {Tensor.register_hook, Tensor.__getitem__, torch.nn.functional.one_h
 @contextmanager
 def running(recorder: Recorder) -> Iterator[None]:
     """Record the user's code in this block."""
-    with _Escapes(recorder), recorder:
+    with unfused(), _Escapes(recorder), recorder:
         yield
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pyro_devguide.capture.ir.tape import CONCAT, Uncapturable
-from pyro_devguide.capture.record import noise
+from pyro_devguide.capture.record import domains, noise
 
 aten = torch.ops.aten
 
@@ -77,8 +77,7 @@ _TENSOR_OVERLOADS = {
 }
 CHEAP_EXPONENTS = {-2, -1, -0.5, 0, 0.5, 1, 2, 3}
 
-# Operators called as ``op(tensor, dim, index, ...)``, and those that take one index a dimension.
-INDEXED_ALONG_DIM = {aten.gather, aten.index_select, aten.index_add, aten.scatter, aten.scatter_add}
+# Operators that take one index for each dimension.
 INDEXED_BY_LIST = {aten.index, aten.index_put}
 
 
@@ -98,7 +97,7 @@ class Traits(NamedTuple):
     kind: Kind
     synonym: Any
     tensor_overload: Any
-    indexed: bool
+    domains: Any  # See `domains.rule_for`.
     reparameterised: bool
 
 
@@ -108,12 +107,11 @@ _traits: dict[int, Traits] = {}  # By id, since operators hash in Python.
 def traits(op: Any) -> Traits:
     """Raises `Uncapturable` for an operator that a tape cannot hold."""
     if id(op) not in _traits:
-        indexed = op.overloadpacket in {*INDEXED_ALONG_DIM, *INDEXED_BY_LIST, aten.embedding}
         _traits[id(op)] = Traits(
             _kind(op),
             _SYNONYMS.get(op, op),
             _TENSOR_OVERLOADS.get(op),
-            indexed,
+            domains.rule_for(op),
             op in noise.REPARAMETERISED,
         )
     return _traits[id(op)]
@@ -163,6 +161,15 @@ def can_be_batched(op: Any) -> bool:
             )
         )
     )
+
+
+@cache
+def can_be_mapped(op: Any) -> bool:
+    """vmap's own loop takes no lists of tensors, and returns nothing but tensors."""
+    if can_be_batched(op):
+        return True
+    lists = any("List[" in str(a.type) and "Tensor" in str(a.type) for a in op._schema.arguments)
+    return not lists and all(str(each.type) == "Tensor" for each in op._schema.returns)
 
 
 @cache

@@ -25,7 +25,7 @@ from pyro_devguide.capture.ir.tape import (
     Value,
     Window,
 )
-from pyro_devguide.capture.record import canonical, frames, noise, operators, streams
+from pyro_devguide.capture.record import canonical, domains, frames, noise, operators, streams
 from pyro_devguide.capture.record.memory import Memory, memory_order, storage_address
 from pyro_devguide.capture.record.operators import Kind
 from pyro_devguide.capture.strict import excuse
@@ -101,6 +101,8 @@ class Recorder(noise.Interceptor):
                 return True
             finish = self.attempt(self._begin, traits.kind, op, args, kwargs)
             try:
+                if traits.domains and not self._closed:
+                    domains.check(op, args)
                 if traits.kind in (Kind.NOISE, Kind.DRAW):
                     result = self._seeding.draw(op, args, kwargs)
                 else:
@@ -139,7 +141,7 @@ class Recorder(noise.Interceptor):
     def _node(self, op: Any, args: tuple, kwargs: dict) -> Node:
         traits = operators.traits(op)
         op = traits.synonym
-        if traits.indexed:
+        if traits.domains:
             op, args = canonical.without_masks(self, op, args)
         operands: list[Window] = []
         positional = self._template(args, operands)
@@ -148,8 +150,8 @@ class Recorder(noise.Interceptor):
         if traits.tensor_overload is not None and len(operands) == 1:
             overload = traits.tensor_overload
             canonical.lift_number(self.builder, node, args, overload, self._integers_read)
-        if traits.indexed and not self._closed:
-            canonical.guard_indices(self.builder, node)
+        if traits.domains and not self._closed and (rule := operators.traits(op).domains):
+            domains.guard(self.builder, node, rule(args))
         return node
 
     def _template(self, items: Iterable[Any], operands: list[Window]) -> tuple:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from pyro_devguide.capture.batch.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
 from pyro_devguide.capture.record.memory import span
-from pyro_devguide.svi.optim.rules import Rule, clipped
+from pyro_devguide.svi.optim.rules import Rule, Segments, clipped
+
+_LARGEST_BLOCK = 64  # Parameters: those of a recurrent network with eight layers in each direction.
+_pools: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 class Settings(NamedTuple):
@@ -50,12 +55,12 @@ class ParameterGroup:
         self.options, self._limits = dict(options), dict(limits)
         self._decay: float = self.options.get("lrd", 1.0)
 
-        small = [p for p in parameters if p.numel() <= SMALL_TENSOR and p.is_contiguous()]
-        small = small if len(small) > MANY_TENSORS else []
+        small = _to_pool(parameters)
         self._pooled = set(small)
         self.bundles = [Bundle([p], span(p.detach())) for p in parameters if p not in self._pooled]
         if small:
             self.bundles.append(Bundle(small, small[0].new_empty(sum(p.numel() for p in small))))
+            _pools.add(self.bundles[-1].memory.untyped_storage())
         self._buffers = [
             {name: torch.zeros_like(bundle.memory) for name in rule.buffers(self.options)}
             for bundle in self.bundles
@@ -65,8 +70,8 @@ class ParameterGroup:
             for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True)
             for p, start in _laid_out(members)
         }
-        owners = [i for i, p in enumerate(small) for _ in range(p.numel() * bool(limits))]
-        self._owners = torch.tensor(owners, device=device)
+        sizes = [p.numel() for p in small]
+        self._segments = Segments(sizes, device) if small and "clip_norm" in self._limits else None
         wide = torch.promote_types(dtype, torch.float32)
         self._rate = torch.zeros((), dtype=wide, device=device)
         self._step, self._first = (torch.zeros((), dtype=torch.int64, device=device) for _ in "ab")
@@ -116,12 +121,21 @@ class ParameterGroup:
         if self._decay != 1:
             rate = rate * ((step - self._first).to(rate) * math.log(self._decay)).exp()
         for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True):
-            owners = self._owners if len(members) > 1 else None
-            gradient = clipped(next(gradients), owners, len(members), self._limits)
+            segments = self._segments if len(members) > 1 else None
+            gradient = clipped(next(gradients), segments, self._limits)
             state = dict(buffers)
             new = self.rule.update(memory, gradient, state, self.options, rate, step.to(rate))
             yield memory, new.to(memory.dtype)
             yield from ((buffer, state[name].to(buffer.dtype)) for name, buffer in buffers.items())
+
+
+def _to_pool(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The small ones, if they are many. Weights that cuDNN has packed into a block must stay."""
+    sharing = Counter(p.untyped_storage() for p in parameters)
+    blocks = {s for s, count in sharing.items() if 1 < count <= _LARGEST_BLOCK and s not in _pools}
+    small = [p for p in parameters if p.numel() <= SMALL_TENSOR and p.is_contiguous()]
+    small = [p for p in small if p.untyped_storage() not in blocks]
+    return small if len(small) > MANY_TENSORS else []
 
 
 def _laid_out(members: Sequence[Tensor]) -> Iterator[tuple[Tensor, int]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
@@ -87,14 +88,36 @@ RULES: dict[Any, Rule] = {
 }
 
 
-def clipped(gradient: Tensor, owners: Tensor | None, count: int, limits: Options) -> Tensor:
-    """Pyro's ``clip_args``, for ``count`` parameters. ``owners`` says whose each element is."""
+class Segments:
+    """Adds up the stretches of a flat tensor, in a fixed order.
+
+    On a GPU ``index_add`` does not, so ranks with equal gradients would drift apart. Stretches
+    of about the same size are instead padded into the rows of a table.
+    """
+
+    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+        lengths = np.array(sizes)
+        starts, classes = lengths.cumsum() - lengths, np.frexp(lengths)[1]
+        self._tables = []
+        for members in (classes == each for each in np.unique(classes)):
+            columns = np.arange(lengths[members].max())
+            inside = columns < lengths[members, None]
+            table = np.where(inside, starts[members, None] + columns, lengths.sum())
+            self._tables.append(torch.from_numpy(table).to(device))
+        rows = classes.argsort(kind="stable").argsort()
+        self._rows = torch.from_numpy(rows.repeat(lengths)).to(device)
+
+    def totals(self, terms: Tensor) -> Tensor:
+        """For each element, the sum of its stretch."""
+        padded = torch.cat([terms, terms.new_zeros(1)])
+        return torch.cat([padded[table].sum(1) for table in self._tables])[self._rows]
+
+
+def clipped(gradient: Tensor, segments: Segments | None, limits: Options) -> Tensor:
+    """Pyro's ``clip_args``, for one parameter or for those that lie in ``segments``."""
     if "clip_norm" in limits:
         squares = gradient * gradient
-        if owners is None:
-            norm = squares.sum().sqrt()
-        else:
-            norm = squares.new_zeros(count).index_add(0, owners, squares).sqrt()[owners]
+        norm = (squares.sum() if segments is None else segments.totals(squares)).sqrt()
         gradient = gradient * (limits["clip_norm"] / (norm + 1e-6)).clamp(max=1.0)
     if "clip_value" in limits:
         gradient = gradient.clamp(-limits["clip_value"], limits["clip_value"])
