@@ -6,7 +6,9 @@ at each library's default. Every process starts with empty caches.
 
 import argparse
 import functools
+import importlib.util
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -44,23 +46,31 @@ LARGE = [
 ]
 
 
+GPU_TARGETS = [("eight_schools", 0, 30), ("logistic", 0, 30), ("wide", 1000, 1000)]
+
+
+class Failed(SystemExit):
+    """A contestant's process did not end well."""
+
+
 def run(device, library, workload, size=0, guide=GUIDES[0], steps=0):
     return measured(device, library, workload, size, guide, steps)
 
 
 @functools.cache
 def measured(device, library, workload, size, guide, steps):
-    """The library "replay" is ours with no compiler."""
-    settings = {"OMP_NUM_THREADS": "1"}
+    """The library "replay" is ours with no compiler, and "graph" ours without Triton."""
+    settings = {"OMP_NUM_THREADS": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if library == "replay":
         library, settings["CC"] = "ours", "no-compiler"
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.contestant"]
     command += map(str, (library, workload, size, guide, device, steps))
     with tempfile.TemporaryDirectory() as folder:
-        settings |= dict.fromkeys(("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), folder)
+        caches = "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"
+        settings |= dict.fromkeys(caches, folder)
         done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{library} failed on {workload}:\n{done.stderr}")
+        raise Failed(f"{library} ended with status {done.returncode} on {workload}:\n{done.stderr}")
     return json.loads(done.stdout)
 
 
@@ -97,11 +107,7 @@ def small(device):
     for workload, target in (("eight_schools", 30), ("logistic", 20)):
         yield against(device, "stock", workload, target, workload)
         yield against(device, "jit", workload, None, workload)
-        yield (
-            in_turns(workload)
-            if device == "cpu"
-            else against(device, "numpyro", workload, 1, workload)
-        )
+        yield in_turns(workload)
 
 
 def in_turns(workload):
@@ -134,8 +140,8 @@ def irregular(device):
 
 
 def backends(device):
-    """On the CPU, the native back end beside the other two."""
-    for workload, size in [("eight_schools", 0), *LARGE] if device == "cpu" else []:
+    """The native back end beside the other two."""
+    for workload, size in [("eight_schools", 0), *LARGE]:
         native, replay, inductor = (
             run(device, each, workload, size) for each in ("ours", "replay", "inductor")
         )
@@ -158,6 +164,24 @@ def automatic(device):
         worst = max(a / (1.5 * b + 1) for a, b in zip(ours, stock, strict=True))
         name = f'{named(workload, size)}: compile="auto" / its allowance, at worst'
         yield Figure(name, worst, at_most=1)
+
+
+def on_a_gpu(device):
+    """Warm steps, the quickest to measure first. Each row says where and how both sides ran."""
+    cases = [("stock", "graph", workload, size, None) for workload, size, _ in GPU_TARGETS]
+    cases += [("stock", "ours", *case) for case in GPU_TARGETS]
+    if importlib.util.find_spec("numpyro"):
+        cases += [("numpyro", "ours", workload, 0, None) for workload, *_ in GPU_TARGETS[:2]]
+    for peer, library, workload, size, target in cases:
+        name = f"{named(workload, size)}: {LIBRARIES[peer]} / ours"
+        try:
+            sides = [run(device, each, workload, size) for each in (peer, library)]
+        except Failed as error:
+            print(error, file=sys.stderr)
+            yield Figure(f"{name} (failed)", math.nan, at_least=target)
+            continue
+        notes = " / ".join(f"{each['step'] * 1e3:,.3f} ms on {each['ran_on']}" for each in sides)
+        yield Figure(f"{name} ({notes})", sides[0]["step"] / sides[1]["step"], at_least=target)
 
 
 def plot(device, path):
@@ -183,11 +207,15 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default all")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", help="a GPU has a table of its own")
     parser.add_argument("--plot", metavar="FILE", help="also plot time against the number of sites")
     args = parser.parse_args()
     if unknown := set(args.sections) - sections.keys():
         parser.error(f"no section is named {min(unknown)}")
+    if args.device != "cpu":
+        if args.sections or args.plot:
+            parser.error("sections and --plot are for the CPU")
+        report(on_a_gpu(args.device))
     try:
         report(f for name in args.sections or sections for f in sections[name](args.device))
     finally:

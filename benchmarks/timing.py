@@ -17,7 +17,7 @@ class Figure(NamedTuple):
 
     @property
     def missed(self) -> bool:
-        too_low = self.at_least is not None and self.value < self.at_least
+        too_low = self.at_least is not None and not self.value >= self.at_least  # Or NaN.
         return too_low or (self.at_most is not None and self.value > self.at_most)
 
 

@@ -1,6 +1,7 @@
 """Steps are right and batched where CUDA's kernels differ from the CPU's."""
 
 import copy
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -136,13 +137,15 @@ def test_weights_that_share_a_block_stay_in_it():
     torch.testing.assert_close(block, torch.full((4, 2), 0.4))
 
 
-def test_batched_products_are_accepted_with_tf32(gpu, monkeypatch):
+def test_batched_products_are_accepted_with_tf32(gpu, request):
     def model(x, y):
         weights = pyro.param("weights", lambda: x.new_ones(32, 32) + torch.randn(32, 32).to(x))
         for i in range(len(x)):
             pyro.sample(f"y_{i}", dist.Normal(weights.mv(x[i]), 1.0).to_event(1), obs=y[i])
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     assert "in a CUDA graph" in trained(model, *torch.randn(2, 8, 32).to(gpu)).explain()
 
 
