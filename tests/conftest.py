@@ -1,6 +1,7 @@
 """Options, markers and the ``device`` fixture that every contract test shares."""
 
 import os
+import re
 import signal
 
 import pyro
@@ -22,6 +23,10 @@ os.environ["PYRO_DEVGUIDE_STRICT"] = "1"
 # A shell's background job ignores Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+RUNNER_ONLY = re.compile(
+    "No module named '(pandas|xarray|h5netcdf|h5py|matplotlib|pydantic|yaml|charset_normalizer"
+    "|pyarrow|openpyxl|lightning)'"
+)
 HAS_CUDA = torch.cuda.is_available()
 # The simulated device takes the process's one accelerator slot, before any backward pass.
 if not HAS_CUDA:
@@ -31,6 +36,16 @@ if not HAS_CUDA:
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail cuda tests without a GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """``-m cuda`` also runs on a machine that has torch and Pyro, but not what the runner needs."""
+    report = yield
+    may_skip = report.failed and collector.config.option.markexpr == "cuda"
+    if may_skip and (missing := RUNNER_ONLY.search(str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
 
 
 def pytest_runtest_setup(item):
