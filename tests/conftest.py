@@ -1,6 +1,7 @@
 """Options, markers and the ``device`` fixture that every contract test shares."""
 
 import os
+import re
 import signal
 
 import pyro
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pyro_devguide.capture.backends import inductor
 from tests.support import simdevice
 
 settings.register_profile(
@@ -21,6 +23,10 @@ os.environ["PYRO_DEVGUIDE_STRICT"] = "1"
 # A shell's background job ignores Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+RUNNER_ONLY = re.compile(
+    "No module named '(pandas|xarray|h5netcdf|h5py|matplotlib|pydantic|yaml|charset_normalizer"
+    "|pyarrow|openpyxl|lightning)'"
+)
 HAS_CUDA = torch.cuda.is_available()
 # The simulated device takes the process's one accelerator slot, before any backward pass.
 if not HAS_CUDA:
@@ -30,6 +36,16 @@ if not HAS_CUDA:
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail cuda tests without a GPU")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """``-m cuda`` also runs on a machine that has torch and Pyro, but not what the runner needs."""
+    report = yield
+    may_skip = report.failed and collector.config.option.markexpr == "cuda"
+    if may_skip and (missing := RUNNER_ONLY.search(str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
 
 
 def pytest_runtest_setup(item):
@@ -44,6 +60,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_pyro_state():
+    simdevice.reset()
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
     with pyro.validation_enabled(True):
@@ -67,6 +84,12 @@ def no_compiler(monkeypatch):
 
 
 @pytest.fixture
+def no_inductor(monkeypatch):
+    """On a GPU, captured steps stay with a CUDA graph of the replay."""
+    monkeypatch.setattr(inductor, "_has_triton", lambda: False)
+
+
+@pytest.fixture
 def lenient(monkeypatch):
     """Unexpected errors lead to a slower path, as they do for users."""
     monkeypatch.delenv("PYRO_DEVGUIDE_STRICT")
@@ -86,3 +109,9 @@ def device(request):
     if request.param == "sim":
         return request.getfixturevalue("sim")
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def gpu(request):
+    """A simulated accelerator and a real GPU in turn."""
+    return request.getfixturevalue("sim") if request.param == "sim" else torch.device(request.param)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from pyro_devguide.capture import agreement
+from pyro_devguide.capture.backends import cudagraph
 from pyro_devguide.capture.backends.base import BAD_VALUE, Backend, Compilation, Unavailable
 from pyro_devguide.capture.backends.inductor import InductorCompilation
 from pyro_devguide.capture.backends.native import backend as native
 from pyro_devguide.capture.backends.program import Program
 from pyro_devguide.capture.backends.replay import Replay
+from pyro_devguide.capture.backends.uploads import Uploading, on_device
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
 from pyro_devguide.capture.record.recording import collector_paused, record
 from pyro_devguide.capture.strict import excuse
+from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.rng import borrowed_generators
 
 Result = tuple[Sequence[Tensor], Tensor]
@@ -41,7 +45,8 @@ class CapturedFunction:
     tensors that the code read are read live, and noise is drawn afresh. Python state is not
     followed: that is for guards.
 
-    Runs are replayed until `compile` succeeds; ``obstacle`` says why it did not.
+    Runs are replayed until `compile` succeeds; ``obstacle`` says why it did not. On a GPU, either
+    kind of run is launched as one CUDA graph.
     """
 
     _loss: int | None = None  # Which output is a loss.
@@ -69,7 +74,8 @@ class CapturedFunction:
         inputs.draw()
         try:
             *outputs, valid = backend(inputs.tensors)
-        except BAD_VALUE:
+        except BAD_VALUE as error:
+            raise_if_machine_fault(error)
             *outputs, valid = self._failure
         inputs.store()
         return outputs, valid
@@ -104,8 +110,13 @@ class CapturedFunction:
             return [*outputs, valid]
 
         sized = torch.empty(count, 0)  # There may be no other rows.
-        if count == 1:
-            results = [t[None] for t in one(sized, [t[0] for t in own], [t[0] for t in rows])]
+        if count == 1 or not self.graph.can_be_mapped:
+            runs = []
+            for i in range(count):
+                with nullcontext() if independent or i == count - 1 else borrowed_generators():
+                    runs.append(one(sized, [t[i] for t in own], [t[i] for t in rows]))
+            columns = zip(*runs, strict=True)
+            results = [torch.stack(each) if count > 1 else each[0][None] for each in columns]
         else:
             randomness = "different" if independent else "same"
             results = torch.vmap(one, randomness=randomness)(sized, list(own), rows)
@@ -120,13 +131,11 @@ class CapturedFunction:
     def compilation(self) -> Compilation:
         if native.covers(self.program.tape):
             return native.NativeCompilation(self.program)
-        return InductorCompilation(self.program, [slot for slot, _ in self.inputs.fetches])
+        return InductorCompilation(self.program)
 
     @cached_property
     def backend(self) -> Backend:
-        replay = Replay(self.program.tape)
-        self._check(replay, self._trial(self._run_batched))
-        return replay
+        return self._proved(Replay(self.program.tape), self._trial(self._run_batched))
 
     @collector_paused()
     def compile(self) -> None:
@@ -134,9 +143,9 @@ class CapturedFunction:
         try:
             if (expected := self._standard()) is None:
                 return
-            for backend in self.compilation.backends(self.inputs.tensors):
-                self._check(backend, expected)
-                self.backend, self.compiled = backend, True
+            tensors = on_device(self.inputs.tensors, self.program.uploaded)
+            for backend in self.compilation.backends(tensors):
+                self.backend, self.compiled = self._proved(backend, expected), True
         except (Unavailable, Uncapturable) as error:
             self.obstacle = str(error)
         except Exception as error:
@@ -182,14 +191,31 @@ class CapturedFunction:
         """What a new back end must give. None if this run is not valid, and so proves little."""
         try:
             expected = self._trial(vars(self).get("backend", self._run_batched))
-        except BAD_VALUE:
+        except BAD_VALUE as error:
+            raise_if_machine_fault(error)
             return None
         return expected if expected[len(self.program.tape.outputs) - 1] else None
 
-    def _check(self, backend: Backend, expected: Sequence[Tensor]) -> None:
+    def _proved(self, backend: Backend, expected: Sequence[Tensor]) -> Backend:
+        """``backend`` once it has given ``expected``, in a CUDA graph if that does too."""
+        plain = self._checked(backend, expected)
+        if not self.program.on_accelerator:
+            return plain
+        try:
+            return self._checked(cudagraph.CudaGraph(backend, self.program), expected)
+        except Unavailable as error:
+            backend.no_cuda_graph = str(error)
+        except WrongResult as error:
+            backend.no_cuda_graph = f"it failed with {excuse(error)}"
+        return plain
+
+    def _checked(self, backend: Backend, expected: Sequence[Tensor]) -> Backend:
+        if self.program.uploaded:
+            backend = Uploading(backend, self.inputs.tensors, self.program.uploaded)
         run = partial(self._trial, backend)
         if not agreement.agree(run, expected, self._sensitive(), self.eps, self._loss):
             raise WrongResult(f"the graph gave another result when {backend.description}")
+        return backend
 
     def _trial(self, runner: _Runner) -> list[Tensor]:
         """All that a run returns and writes. The run is then taken back."""
