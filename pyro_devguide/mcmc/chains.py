@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -177,16 +177,15 @@ class Chains:
 
     def _draw(self) -> Outcome:
         """One stored draw. It diverges if any of the transitions that thinning drops did."""
-        plan = self.plan
-        diverging: Any = False
+        plan, diverged = self.plan, []
         for _ in range(1 if plan.windows else plan.thinning):
             # Lengths that are spread evenly, so that no direction comes back to where it began.
             time = plan.duration * (0.25 + 0.75 * (plan.transitions * _GOLDEN % 1))
             steps = math.ceil(min(time / (0.75 * plan.step_size), self._longest()))
             outcome = self._kernel.transition(plan.step_size, steps)
-            diverging = outcome.diverging | diverging
+            diverged.append(outcome.diverging)
             plan.transitions, plan.steps = plan.transitions + 1, plan.steps + steps
-        return outcome._replace(diverging=diverging)
+        return outcome._replace(diverging=reduce(torch.logical_or, diverged))
 
     def _longest(self) -> int:
         """Trajectories start short, while the metric is poor, and always leave room for draws."""

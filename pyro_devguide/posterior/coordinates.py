@@ -15,6 +15,7 @@ The map is one to one for any :math:`q` and :math:`a`, so a poor choice costs sp
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Set
 from functools import partial
@@ -67,6 +68,9 @@ class Coordinates(torch.nn.Module):
         self.noises = sorted(noises)
         for name in ("precision", "anchor", "power"):
             self.register_buffer(name, torch.zeros_like(like))
+
+    def clone(self) -> Coordinates:
+        return copy.deepcopy(self, {id(buffer): buffer.clone() for buffer in self.buffers()})
 
     def couple(self, name: str, precision: Tensor) -> None:
         """Give one site's entries a whole matrix for their precision, as collinear data need."""

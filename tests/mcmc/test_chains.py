@@ -13,7 +13,7 @@ from pyro_devguide.mcmc.hamiltonian import Hamiltonian
 from pyro_devguide.mcmc.metric import fit_metric, widest_spread
 from pyro_devguide.mcmc.mixing import Mixing, suspects
 from pyro_devguide.rng import Streams
-from tests.support import simdevice
+from tests.support.launches import counting
 from tests.support.posteriors import errors, quiet_fit
 
 
@@ -63,12 +63,15 @@ def test_a_trajectory_follows_the_exact_flow_and_a_wild_one_diverges():
     assert kernel.transition(50.0, 200).diverging.all() and torch.equal(kernel.position, before)
 
 
-def test_chains_stay_on_the_device_and_wait_for_the_host_once_a_block(sim):
-    chains = started(normal, torch.zeros(3).to(sim))
+@pytest.mark.usefixtures("no_inductor")
+def test_chains_launch_a_graph_a_step_and_wait_for_the_host_once_a_block(gpu):
+    chains = started(normal, torch.zeros(3).to(gpu))
     chains.advance()
-    with simdevice.count_syncs() as syncs:
+    before = chains.plan.steps
+    with counting(gpu) as counts:
         chains.advance()
-    assert syncs.total() == 1 and chains.points().device == sim
+    assert counts == {"launches": chains.plan.steps - before + 1, "syncs": 1}
+    assert chains.points().device == gpu
 
 
 def test_the_metric_is_exact_for_a_normal_from_any_points():

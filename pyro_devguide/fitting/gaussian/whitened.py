@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -156,7 +155,7 @@ class WhitenedTrainer(Trainer):
         elif isinstance(self.gaussian, FullRank):
             _write(guide, "scale_tril", mixing)
         if self.is_noncentred:  # Chains may go on to change the density's.
-            guide.coordinates = copy.deepcopy(self.density.coordinates)
+            guide.coordinates = self.density.coordinates.clone()
         growth = self.data.part_count // self.unbatched.part_count
         return Sampler(self.unbatched, guide, self.elements * growth)
 
