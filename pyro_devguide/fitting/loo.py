@@ -68,9 +68,13 @@ class Loo:
 
 
 def leave_one_out(
-    batches: Iterable[tuple[Values, Tensor]], observed: Mapping[str, Observed]
+    batches: Iterable[tuple[Values, Tensor]], observed: Mapping[str, Observed], reliable: bool
 ) -> Loo:
-    """Estimate from batches of log-likelihoods and log weights, in bounded memory."""
+    """Estimate from batches of log-likelihoods and log weights, in bounded memory.
+
+    If the fit is ``reliable``, the tail of its own weights has been judged already. A row's k is
+    then too high only if it also is without them.
+    """
     rows = {name: each.seen.flatten().nonzero()[:, 0].cpu() for name, each in observed.items()}
     if not any(map(len, rows.values())):
         raise ValueError("Every observation is masked, so there is none to leave out.")
@@ -88,10 +92,11 @@ def leave_one_out(
         if len(log_weights) < 2:
             raise ValueError("The model has no density at the fit's draws. See result.problems.")
         log_weights -= log_weights.max()
-        common = smooth(log_weights)
-        blocks = [_estimate(block.double(), log_weights, common) for block in spill.columns()]
+        common, limit = smooth(log_weights), largest_k(len(log_weights))
+        rejudged = limit if reliable else math.inf
+        blocks = [_estimate(b.double(), log_weights, common, rejudged) for b in spill.columns()]
     pointwise, pareto_k = map(torch.cat, zip(*blocks, strict=True))
-    elpd, limit = float(pointwise.sum()), largest_k(len(log_weights))
+    elpd = float(pointwise.sum())
     return Loo(elpd, standard_error(pointwise), limit, pareto_k, pointwise, rows)
 
 
@@ -101,14 +106,15 @@ def standard_error(terms: Tensor) -> float:
 
 
 def _estimate(
-    log_likelihood: Tensor, log_weights: Tensor, common: tuple[Tensor, float]
+    log_likelihood: Tensor, log_weights: Tensor, common: tuple[Tensor, float], rejudged: float
 ) -> tuple[Tensor, Tensor]:
-    """The log predictive density and Pareto k of each column."""
+    """Each column's log predictive density and Pareto k; above ``rejudged``, its own k."""
     lowest, highest = log_likelihood.aminmax(dim=0)
     densities = lowest - (common[0] @ (lowest - log_likelihood).exp()).log()
-    shapes = torch.full_like(densities, common[1])
+    shapes = torch.full_like(densities, 0.0 if common[1] > rejudged else common[1])
     for column in (~(highest - lowest < _SLIGHT)).nonzero()[:, 0].tolist():
         own = log_likelihood[:, column]
-        weights, shapes[column] = smooth(log_weights - own)
+        weights, k = smooth(log_weights - own)
+        shapes[column] = min(k, smooth(-own)[1]) if k > rejudged else k
         densities[column] = (weights.log() + own).logsumexp(0)
     return densities, shapes

@@ -189,7 +189,8 @@ class FitResult:
             size = sum(each.seen.numel() for each in observed.values())
             count = draws if draws is not None else min(max(2**27 // max(size, 1), 1000), 4000)
             _check_count(count)
-            loo = leave_one_out(Likelihood(self._sampler, names).weighted(count), observed)
+            batches = Likelihood(self._sampler, names).weighted(count)
+            loo = leave_one_out(batches, observed, self.reliable)
         if doubt := loo.doubt(self.method):
             warnings.warn(doubt, FitWarning, stacklevel=2)
         return loo

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyro_devguide.mcmc.hamiltonian import Hamiltonian, Outcome
 from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
-from pyro_devguide.mcmc.mixing import LARGEST_SD_ERROR, Mixing, sd_errors, suspects
+from pyro_devguide.mcmc.mixing import Mixing, sd_errors, suspects
 from pyro_devguide.mcmc.target import Target
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.rng import Streams
@@ -25,7 +25,6 @@ CHAINS = 8
 _WINDOWS = (20, 20, 30, 50, 20)  # Transitions. Each but the last ends with a new metric.
 _TUNING_BLOCK, _SAMPLING_BLOCK = 5, 25
 _FIRST_LOOK, _AMPLE_DRAWS, _MOST_DRAWS = 150, 400, 4000  # for each chain
-_SD_ERROR = 0.04
 _MOST_STORED = 2**24  # numbers
 _MOST_STEPS = 512  # in a trajectory
 _WORK = 2**31  # Leapfrog steps, times the numbers that a run of the model holds.
@@ -61,6 +60,7 @@ class Verdict(NamedTuple):
     columns: np.ndarray
     mixing: Mixing
     sd_errors: np.ndarray
+    sd_limits: np.ndarray
 
 
 class Chains:
@@ -110,11 +110,11 @@ class Chains:
 
     def verdict(self) -> Verdict:
         if self._verdict is None:
-            values, effects = self.values(), self.target.effects()
-            columns = suspects(values, effects).to(values.device)
-            draws = values[..., columns].cpu().double().numpy()
-            errors = sd_errors(draws) * effects[columns].cpu().numpy()
-            self._verdict = Verdict(columns.cpu().numpy(), Mixing.of(draws), errors)
+            values, limits = self.values(), self.target.sd_limits()
+            columns = suspects(values, limits.isfinite().to(values.device))
+            draws = values[..., columns.to(values.device)].cpu().double().numpy()
+            figures = Mixing.of(draws), sd_errors(draws), limits[columns].numpy()
+            self._verdict = Verdict(columns.numpy(), *figures)
         return self._verdict
 
     def renew(self) -> None:
@@ -225,12 +225,12 @@ class Chains:
         plan.finished = plan.steps >= plan.budget
         at_leisure = plan.steps < plan.budget / 16
         if count >= max(plan.next_look, _AMPLE_DRAWS * (plan.steps < plan.budget / 10)):
-            _, mixing, errors = self.verdict()
+            _, mixing, errors, limits = self.verdict()
             shortfall = float(mixing.shortfall().max())
             # An sd that rests on rare draws is worth some more steps, though it may never settle.
-            aim = _SD_ERROR if at_leisure else LARGEST_SD_ERROR
+            aims = limits * (2 / 3 if at_leisure else 1)
             if plan.steps < plan.budget / 2:
-                shortfall = max(shortfall, float(errors.max() / aim) ** 2)
+                shortfall = max(shortfall, float((errors / aims).max()) ** 2)
             plan.finished |= shortfall <= 1
             plan.next_look = int(count * min(max(1.1 * shortfall, 1.2), 2.5))
         most = max(2 * _FIRST_LOOK, min(_MOST_DRAWS, _MOST_STORED // (CHAINS * self.density.size)))

@@ -10,7 +10,6 @@ from torch import Tensor
 
 LARGEST_R_HAT = 1.01
 LEAST_ESS = 400
-LARGEST_SD_ERROR = 0.06
 _SUSPECTS = 4  # for each of seven scores
 
 

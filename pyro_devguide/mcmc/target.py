@@ -53,16 +53,20 @@ class Target:
         found = [self._sites(len(part), [part])[0] for part in parts]
         return dict(zip(self.names, map(torch.cat, zip(*found, strict=True)), strict=True))
 
-    def effects(self) -> Tensor:
-        """Marks the values of all sites but the scales, which often have no finite sd."""
+    def sd_limits(self) -> Tensor:
+        """For each value, the largest Monte Carlo error of its sd, as a share of it.
+
+        A scale often has no finite sd, and that of a log-normal site settles slowly.
+        """
         sites, layout = self.survey.sites, self.unpacker._layout
-        flags = [
-            not is_half_line(layout.sites[name].support)
-            or issubclass(sites[name].family, LogNormal)
-            for name in self.names
-        ]
-        sizes = [sites[name].shape.numel() for name in self.names]
-        return torch.tensor(flags).repeat_interleave(torch.tensor(sizes)).to(self.density.device)
+
+        def limit(name: str) -> float:
+            if not is_half_line(layout.sites[name].support):
+                return 0.06
+            return 0.1 if issubclass(sites[name].family, LogNormal) else torch.inf
+
+        sizes = torch.tensor([sites[name].shape.numel() for name in self.names], device="cpu")
+        return torch.tensor([*map(limit, self.names)], device="cpu").repeat_interleave(sizes)
 
     def state_dict(self) -> dict[str, Any]:
         """The coordinates, which need not be the guide's."""

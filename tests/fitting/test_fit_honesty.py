@@ -140,10 +140,31 @@ def test_the_density_keeps_validation(recordable):
     assert [each.compiled for each in density._gradients.values()] == [True] * recordable
 
 
-def test_a_guide_that_crosses_a_bound_is_never_reliable():
-    with pytest.warns(dg.FitWarning, match="no density.*'floor'"):
-        result = dg.fit(pareto, torch.tensor([20.0, 50, 30, 110]), max_steps=300, refine=False)
+def test_a_guide_is_never_reliable_for_a_posterior_that_ends_at_a_bound():
+    y = torch.tensor([20.0, 50, 30, 110])
+    with pytest.warns(dg.FitWarning, match="'floor'"):
+        result = dg.fit(pareto, y, max_steps=300, refine=False)
     assert not result.reliable and result.draws()["floor"].median() < 20
+
+    def crossing(y):
+        pyro.sample("floor", dist.LogNormal(pyro.param("loc", torch.tensor(2.8)), 0.2))
+
+    with pytest.warns(dg.FitWarning, match=r"no density at 1\d% .*'floor'"):
+        dg.fit(pareto, y, guide=crossing, steps=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_slight_skew_of_a_regressions_noise_raises_no_alarm(seed):
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+        noise = pyro.sample("noise", dist.HalfNormal(10.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(slope * x, noise), obs=y)
+
+    x = torch.randn(200)
+    result = dg.fit(model, x, x + torch.randn(200), seed=seed)
+    assert result.reliable and result.method == "variational"
+    assert not result.loo().influential()
 
 
 def test_predictions_from_invalid_parameters_are_reported():

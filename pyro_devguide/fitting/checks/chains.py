@@ -8,7 +8,7 @@ from pyro_devguide.fitting.checks import weights
 from pyro_devguide.fitting.checks.modes import Rival
 from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.mcmc import Chains
-from pyro_devguide.mcmc.mixing import LARGEST_R_HAT, LARGEST_SD_ERROR, LEAST_ESS
+from pyro_devguide.mcmc.mixing import LARGEST_R_HAT, LEAST_ESS
 from pyro_devguide.posterior.sweep import thinned
 
 _FAR_APART = 1.1  # R-hat
@@ -16,7 +16,7 @@ _FAR_APART = 1.1  # R-hat
 
 def chain_problems(chains: Chains, rival: Rival | None) -> list[str]:
     """``rival`` is a mode that the guide did not cover."""
-    problems, (columns, mixing, error) = [], chains.verdict()
+    problems, (columns, mixing, errors, limits) = [], chains.verdict()
     sites = chains.target.survey.owners(chains.target.names)
     diverging = chains.outcomes().diverging.flatten()
 
@@ -47,11 +47,11 @@ def chain_problems(chains: Chains, rival: Rival | None) -> list[str]:
             f"the effective sample size {least:.0f}, where at most {LARGEST_R_HAT} and at least "
             f"{LEAST_ESS} are needed. Resume the fit to sample on."
         )
-    elif error.max() > LARGEST_SD_ERROR:
+    elif (errors > limits).any():
         problems.append(
-            f"Rare, far values make up much of the spread of {blamed(error, LARGEST_SD_ERROR)}, "
-            f"so an sd has a Monte Carlo error of {error.max():.0%}. Report quantiles, which are "
-            "sound, in place of means and sds."
+            f"Rare, far values make up much of the spread of {blamed(errors / limits, 1)}, so an "
+            f"sd has a Monte Carlo error of {errors[errors > limits].max():.0%}. Report quantiles, "
+            "which are sound, in place of means and sds."
         )
     elif not chains.plan.finished:
         problems.append("The fit was stopped before its chains had finished. Resume it.")

@@ -22,7 +22,7 @@ _LARGEST_CORRECTION = 0.2  # posterior sds
 _NOTABLE_CORRECTION, _NOTABLE_K = 0.06, 0.5
 _ENOUGH_DRAWS = 2000  # to say anything of tails
 _FIRST_DRAWS = 512
-_NEARLY_EXACT = 1.0  # nats, from the median log weight to the largest
+_MILD = 3.0  # nats, from the median log weight to the largest
 
 Weighed = tuple[Tensor, Tensor]
 
@@ -86,13 +86,13 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
     standard, elbo = (usable - mean) / sd, float(log_weights.mean())
     smoothed, k = weights.smooth(log_weights)
     limit, correction = weights.largest_k(len(usable)), 0.0
-    nearly_exact = log_weights.max() - log_weights.median() < _NEARLY_EXACT
-    samples = [(smoothed, standard)]
-    if (k <= limit or nearly_exact) and (wide := _wider(run, len(usable))) is not None:
+    is_mild = log_weights.max() - log_weights.median() < _MILD
+    samples, doubtful = [(smoothed, standard)], k > _NOTABLE_K and trainer.is_noncentred
+    if (k <= limit or is_mild) and (wide := _wider(run, len(usable))) is not None:
         smoothed, wide_k = weights.smooth(wide[0])
         samples.append((smoothed, (wide[1] - mean) / sd))
-        # Among nearly equal weights a ripple looks like a heavy tail. Wider draws tell them apart.
-        k = min(k, max(wide_k, 0.0)) if nearly_exact else k
+        # The shape ignores scale, so a slight skew looks like a heavy tail. Wider draws cover it.
+        k = max(wide_k, 0.0) if k > limit else k
 
     def blamed(columns: list[int]) -> str:
         return listed([*sites[columns]] or trainer.data.local_sites())
@@ -128,7 +128,7 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
             f"{blamed(weights.oddest(outside))}. Give priors whose support the model can use."
         )
     problems += _angle_problems(run, sites, usable)
-    doubtful = (k > _NOTABLE_K and trainer.is_noncentred) or correction > _NOTABLE_CORRECTION
+    doubtful |= correction > _NOTABLE_CORRECTION
     with run.streams("gradients"):
         cut = trainer.cut_sites() if problems or doubtful else []
     if cut:  # It explains the other problems.

@@ -154,7 +154,7 @@ class WhitenedTrainer(Trainer):
             _write(guide, "cov_factor", mixing)
         elif isinstance(self.gaussian, FullRank):
             _write(guide, "scale_tril", mixing)
-        if self.is_noncentred:  # Chains may go on to change the density's.
+        if self.density.coordinates is not None:  # Chains may go on to change the density's.
             guide.coordinates = self.density.coordinates.clone()
         growth = self.data.part_count // self.unbatched.part_count
         return Sampler(self.unbatched, guide, self.elements * growth)
