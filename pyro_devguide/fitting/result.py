@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting import export, plots
+from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.fitting.loo import Loo, leave_one_out
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.run import Run
@@ -148,11 +149,10 @@ class FitResult:
             found = prediction.draw(count, names)
         if unsaid := [name for name in prediction.by_position if name not in self._noted]:
             self._noted.update(unsaid)
-            others = f" and {len(unsaid) - 1:,} more" if unsaid[1:] else ""
             warnings.warn(
-                f"Entries of site {unsaid[0]!r}{others} "
-                "keep their posterior by position alone, as no argument runs along them. If they "
-                "stand for something new, name the site in redraw=; if not, in keep=.",
+                f"Entries of {listed(unsaid)} keep their posterior by position alone, as no "
+                "argument runs along them. If they stand for something new, name the site in "
+                "redraw=; if not, in keep=.",
                 FitWarning,
                 stacklevel=2,
             )

@@ -63,10 +63,11 @@ def _short_for(section: list[str], key: str) -> str:
     raise RunError(f"cannot set {key}: {'.'.join(section)} is a single value and has no keys.")
 
 
-def validate(settings: Mapping[str, Any], path: Path) -> Config:
+def validate(settings: Mapping[str, Any], path: Path, moved_from: Path | None = None) -> Config:
     """Check plain data against the schema. ``path`` is the config that it came from."""
+    context = {"folder": path.parent, "moved_from": moved_from}
     try:
-        return Config.model_validate(settings, context={"folder": path.parent})
+        return Config.model_validate(settings, context=context)
     except ValidationError as error:
         problems = [_describe(problem) for problem in error.errors()[:5]]
         raise RunError("\n".join(f"{path}: {problem}" for problem in problems)) from error

@@ -9,10 +9,11 @@ import pyro
 from pyro_devguide.fitting import FitResult, load_fit
 from pyro_devguide.rng import borrowed_generators, private_host_rng
 from pyro_devguide.runner import folder, record
-from pyro_devguide.runner.config import load_config
+from pyro_devguide.runner.config import read_settings, validate
 from pyro_devguide.runner.experiment import Experiment, load_experiment
 from pyro_devguide.runner.hashes import file_hashes
 from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.schema import located
 from pyro_devguide.runner.training import fit_options
 from pyro_devguide.runner.usercode import blamed_on
 
@@ -25,10 +26,12 @@ def reopen(path: Path) -> tuple[Experiment, FitResult]:
         raise RunError(f"{path} is not a run folder: it has no {folder.CHECKPOINT}. {hint}")
     if folder.diagnostics(path) is None:
         raise RunError(f"the run in {path} has not finished. Continue it with --resume.")
-    config, checkpoint = load_config(path / folder.RESOLVED), folder.load_checkpoint(path)
+    settings, checkpoint = read_settings(path / folder.RESOLVED), folder.load_checkpoint(path)
+    origin = located(Path(str(settings["output"])), path)
+    config = validate(settings, path / folder.RESOLVED, origin)
     files = (config.record or {}).get("model_files", {})
     # Checked before it is imported, since an edited file may no longer run.
-    now = file_hashes(path / name for name in files)
+    now = file_hashes(located(Path(name), path, origin) for name in files)
     if list(now.values()) != list(files.values()):
         raise RunError(_changed(path, f"the model's file {', '.join(files)}"))
     with pyro.get_param_store().scope(), borrowed_generators(), private_host_rng():

@@ -1,5 +1,6 @@
 """The keys of a config. These classes validate it and produce its JSON Schema."""
 
+import os
 import re
 from datetime import UTC, datetime
 from pathlib import Path
@@ -51,8 +52,17 @@ def _date_format(form: str) -> str:
     raise ValueError(f'expected the codes of strptime, such as "%d/%m/%Y", not {quoted(form)}')
 
 
+def located(path: Path, folder: Path = Path(), moved_from: Path | None = None) -> Path:
+    """A path of the config in ``folder``. One that is gone may have moved along with that."""
+    found = (folder / path.expanduser()).resolve()
+    if moved_from is None or found.exists() or found.drive != moved_from.drive:
+        return found
+    followed = (folder / os.path.relpath(found, moved_from)).resolve()
+    return followed if followed.exists() else found
+
+
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return ((info.context or {}).get("folder", Path()) / path.expanduser()).resolve()
+    return located(path, **(info.context or {}))
 
 
 def _locate_code(name: str, info: ValidationInfo) -> str:

@@ -26,6 +26,7 @@ from pyro_devguide.capture.record.noise import Held, Redraw
 from pyro_devguide.capture.record.numbers import Following
 from pyro_devguide.capture.record.recorder import READS_A_VARYING_VALUE
 from pyro_devguide.capture.record.recording import Recording
+from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.rng import borrowed_generators
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
@@ -128,7 +129,8 @@ class Observation:
     def _again(self, **stand_ins: Any) -> Observation | None:
         try:
             return observe(self.setup._replace(**stand_ins))
-        except Exception:  # The model has just run, so it is a stand-in that it refuses.
+        except Exception as error:  # The model has just run, so it is a stand-in that it refuses.
+            raise_if_machine_fault(error)
             return None
 
     def _followed(self, variables: Variables) -> Observation | None:

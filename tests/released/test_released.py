@@ -1,4 +1,4 @@
-"""What release 0.1 (commit 2a91bca) offered and stored still works. Never regenerate ``v0.1``."""
+"""What each release offered and stored still works. Never regenerate ``v0.1`` or ``v0.2``."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import more_guides
 import program
+import program_0_2
 import pyro
 import pytest
 import torch
@@ -18,12 +19,18 @@ import pyro_devguide as dg
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_devguide.FitWarning")
 
 STORED = Path(__file__).parent / "v0.1"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+STORED_0_2 = STORED.with_name("v0.2")
+EXPECTED, EXPECTED_0_2 = (
+    json.loads((folder / "expected.json").read_text()) for folder in (STORED, STORED_0_2)
+)
 
 
-def test_calls_still_bind():
-    now = program.signatures()
-    for name, before in EXPECTED["signatures"].items():
+@pytest.mark.parametrize(
+    ("release", "expected"), [(program, EXPECTED), (program_0_2, EXPECTED_0_2)], ids=["0.1", "0.2"]
+)
+def test_calls_still_bind(release, expected):
+    now = release.signatures()
+    for name, before in expected["signatures"].items():
         positional = [p[0] for p in before if p[1].startswith("POSITIONAL")]
         assert [p[0] for p in now[name]][: len(positional)] == positional, name
         named = {p[0] for p in before if not p[1].startswith("VAR")}
@@ -39,7 +46,12 @@ def test_config_keys_remain():
         parts = [schema, *schema.get("$defs", {}).values()]
         return {key for part in parts for key in part.get("properties", {})}
 
-    assert keys(EXPECTED["schema"]) <= keys(json.loads(program.command("schema")))
+    before = keys(EXPECTED["schema"]) | keys(EXPECTED_0_2["schema"])
+    assert before <= keys(json.loads(program.command("schema")))
+
+
+def test_the_names_of_infer_remain():
+    assert set(EXPECTED_0_2["infer"]) <= set(dg.infer.__all__)
 
 
 @pytest.mark.parametrize("name", program.GUIDES)
@@ -83,3 +95,33 @@ def test_guides_with_subsampling_and_moving_supports_open_and_train(name):
         torch.testing.assert_close(value, torch.tensor(expected[site], dtype=torch.float64))
     svi = dg.SVI(more_guides.model, guide, pyro.optim.Adam({}), dg.Trace_ELBO())
     assert svi.step(more_guides.Y) < 1e4
+
+
+@pytest.mark.parametrize("name", program_0_2.FITS)
+def test_fits_of_format_2_open(name):
+    path, options = STORED_0_2 / f"{name}.fit.pt", {"refine": name == "chains"}
+    result = dg.load_fit(path, program_0_2.effects, program_0_2.Y, **options)
+    assert torch.load(path, weights_only=True)["version"] == 2
+    assert result.method == ("mcmc" if name == "chains" else "variational")
+    tolerance = 1e-4 if name == "chains" else 0.05  # A guide's means come from draws.
+    assert result.summary()["mean"].tolist() == pytest.approx(EXPECTED_0_2[name], abs=tolerance)
+
+
+@pytest.mark.parametrize("form", ["pickle", "state"])
+def test_a_noncentred_guide_opens_and_trains(form):
+    model, y = program_0_2.effects, program_0_2.Y
+    guide = torch.load(STORED_0_2 / "guide.pickle.pt", weights_only=False)
+    if form == "state":
+        guide = type(guide)(model)
+        guide.load_state_dict(torch.load(STORED_0_2 / "guide.state.pt", weights_only=True))
+    assert guide.median(y)["effect"].tolist() == pytest.approx(EXPECTED_0_2["guide"], abs=1e-4)
+    assert dg.SVI(model, guide, pyro.optim.Adam({}), dg.Trace_ELBO()).step(y) < 100
+
+
+def test_a_run_folder_with_chains_dates_and_categories_predicts(tmp_path):
+    shutil.copytree(STORED_0_2, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    (tmp_path / "run").chmod(0o755)
+    (tmp_path / "new.csv").write_text("day,shop\n2024-03-31,b\n")
+    program.command("predict", "run", "new.csv", cwd=tmp_path)
+    (row,) = csv.DictReader((tmp_path / "run/predictions.csv").read_text().splitlines())
+    assert float(row["y_mean"]) == pytest.approx(0.5 * 30 + 3, abs=0.2)

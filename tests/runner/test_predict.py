@@ -70,6 +70,17 @@ def predict(project, content, *words, name="new.csv"):
     return outcome, pd.read_csv(path) if outcome.status == 0 else None
 
 
+def test_a_project_that_has_moved_still_predicts(fitted):
+    moved = fitted.folder / "elsewhere"
+    moved.mkdir()
+    for name in ("out", "rows.csv", "models.py"):
+        shutil.move(fitted.folder / name, moved)
+    new = fitted.write("new.csv", "id,day,site\na,2024-03-21,Bö\n")
+    assert fitted.main("predict", moved / "out", new).status == 0
+    table = pd.read_csv(moved / "out/predictions.csv")
+    assert table["y_mean"].tolist() == pytest.approx(exact([30], [1])[0], abs=0.05)
+
+
 def test_fit_predict_compare_and_reopen(fitted):
     new = "Site;ID;Day\r\nBö;=1+1;21.03.2024\r\nÇa;b;20.02.2024\r\nÅsa;gap;\r\nÅsa;d;13.02.2024\r\n"
     outcome, table = predict(fitted, new.encode("utf-16"))
