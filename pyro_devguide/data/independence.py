@@ -11,7 +11,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
-from pyro_devguide.model.survey import Broadcasting, init_off_centre
+from pyro_devguide.model.probes import Broadcasting, init_off_centre
 from pyro_devguide.placement import placed
 from pyro_devguide.rng import private_rng
 

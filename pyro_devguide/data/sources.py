@@ -19,7 +19,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
-from pyro_devguide.model.survey import Kind, Survey
+from pyro_devguide.model.kinds import Kind
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.parallel import ALONE, Sharding, Team, rows_taken
 from pyro_devguide.rng import Streams
 from pyro_devguide.svi import BlockSVI

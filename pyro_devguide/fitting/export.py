@@ -15,7 +15,7 @@ from pyro_devguide.capture.record import frames
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.mcmc.mixing import Mixing
 from pyro_devguide.model.handlers import Values
-from pyro_devguide.model.survey import LATENT
+from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.posterior import tables
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.likelihood import Likelihood

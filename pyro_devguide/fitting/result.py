@@ -20,7 +20,7 @@ from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.ownership import Snapshot
 from pyro_devguide.fitting.refine import Posterior
-from pyro_devguide.model.survey import LATENT
+from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.posterior import tables
 from pyro_devguide.posterior.likelihood import Likelihood
 from pyro_devguide.posterior.observations import observations

@@ -14,8 +14,9 @@ from pyro.infer.autoguide.utils import helpful_support_errors
 from pyro.poutine.util import site_is_subsample
 
 from pyro_devguide import _pyro
+from pyro_devguide.model.kinds import bare
+from pyro_devguide.model.probes import Broadcasting, init_to_origin
 from pyro_devguide.model.supports import bijection, round_into
-from pyro_devguide.model.survey import Broadcasting, bare, init_to_origin
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
 

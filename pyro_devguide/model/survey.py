@@ -5,38 +5,31 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta, MaskedDistribution, Unit
-from pyro.distributions.torch_distribution import ExpandedDistribution
-from pyro.infer.autoguide.initialization import InitMessenger, init_to_median
+from pyro.infer.autoguide.initialization import init_to_median
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Independent, VonMises
+from torch.distributions import VonMises
 
-from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.capture.guards.reachable import ReachableState
+from pyro_devguide.model.kinds import Kind, bare, kind_of
 from pyro_devguide.model.masks import Mask
-from pyro_devguide.model.supports import bijection
+from pyro_devguide.model.probes import Broadcasting, init_to_origin
 from pyro_devguide.placement import placed
-from pyro_devguide.placement.place import Place, tensors_in
+from pyro_devguide.placement.place import Place
 from pyro_devguide.rng import borrowed_generators
-
-Kind = Literal[
-    "continuous", "enumerated", "discrete", "observed", "deterministic", "factor", "parameter"
-]
-LATENT: tuple[Kind, ...] = ("continuous", "enumerated", "discrete")
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,25 +77,6 @@ class TracedSite:
 
     def is_inside(self, plates: Any) -> bool:
         return any(plate.name in plates for plate in self.plates)
-
-
-class Broadcasting(InitMessenger):
-    """Pyro's ``InitMessenger``, with a value for every row of a site's plates.
-
-    ``poutine.reparam`` inside a plate asks for a start before the plate has broadcast the site.
-    """
-
-    def _process_message(self, msg: Any) -> None:
-        if msg["type"] == "sample" and msg["value"] is None and not site_is_subsample(msg):
-            inner = _pyro.HANDLERS[_pyro.HANDLERS.index(self) + 1 :]
-            known = {frame.name for frame in msg["cond_indep_stack"]}
-            for plate in (each for each in inner if isinstance(each, pyro.plate)):
-                if plate.name not in known and plate.dim is not None and plate.subsample_size > 0:
-                    rows = (plate.subsample_size, *[1] * (-plate.dim - 1))
-                    msg["fn"] = msg["fn"].expand(
-                        torch.broadcast_shapes(msg["fn"].batch_shape, rows)
-                    )
-        super()._process_message(msg)
 
 
 class Surveyor(Messenger):
@@ -228,49 +202,3 @@ class Survey:
     @property
     def plate_nesting(self) -> int:
         return max((-(plate.dim or 0) for plate in self.plates().values()), default=0)
-
-
-def init_to_origin(site: Any) -> Tensor:
-    """Unconstrained zero. Unlike ``init_to_feasible`` it draws nothing, so a prior may be flat."""
-    fn = site["fn"]
-    transform = bijection(fn.support)
-    floats = (tensor for tensor in tensors_in(fn) if tensor.is_floating_point())
-    like = next(floats, torch.zeros(()))
-    return transform(like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
-
-
-def init_off_centre(site: Any) -> Tensor | None:
-    """The same for every row, and not zero, at which a coefficient would hide what it scales."""
-    if kind_of(site) == "continuous":
-        transform = bijection(site["fn"].support)
-        return transform(transform.inv(init_to_origin(site)) + 0.3)
-    return site["fn"].enumerate_support()[-1] if site["fn"].has_enumerate_support else None
-
-
-def bare(prior: Any) -> Any:
-    """A distribution without the wrappers that only change its shape."""
-    while isinstance(prior, Independent | ExpandedDistribution):
-        prior = prior.base_dist
-    return prior
-
-
-def _is_computed(site: Any) -> bool:
-    fn = bare(site["fn"])
-    fn = bare(fn.base_dist) if isinstance(fn, MaskedDistribution) else fn
-    return isinstance(fn, Delta) and (fn.v is site["value"] or fn is not bare(site["fn"]))
-
-
-def kind_of(site: Any) -> Kind:
-    if site["infer"].get("_deterministic"):
-        return "deterministic"
-    if site["is_observed"]:
-        if _is_computed(site):
-            return "deterministic"  # As a reparameteriser leaves the site that it replaces.
-        is_factor = isinstance(site["fn"], Unit) or site["infer"].get("is_auxiliary")
-        return "factor" if is_factor else "observed"
-    if site["infer"].get("enumerate") == "parallel" and site["fn"].has_enumerate_support:
-        return "enumerated"
-    with suppress(NotImplementedError, AttributeError):  # Whoever needs a support will say so.
-        if site["fn"].support.is_discrete:
-            return "discrete"
-    return "continuous"

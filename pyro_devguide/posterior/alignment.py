@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Call, Program
-from pyro_devguide.model.survey import LATENT, Survey
+from pyro_devguide.model.kinds import LATENT
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.posterior.tables import group_sites
 
 Extent = tuple[int, int]

@@ -30,9 +30,10 @@ from torch import distributions as td
 from pyro_devguide.model.dry_run import Done, PlacedCall
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.initial import is_enumerated
+from pyro_devguide.model.kinds import bare
 from pyro_devguide.model.layout import Layout
 from pyro_devguide.model.supports import bijection, is_half_line, round_into
-from pyro_devguide.model.survey import Survey, bare
+from pyro_devguide.model.survey import Survey
 
 _LOCATION_SCALE = (td.Normal, td.LogNormal, td.StudentT, td.Cauchy, td.Laplace, td.Gumbel)
 _LOCATION_SCALE += (dist.Logistic, dist.SoftLaplace)  # type: ignore[assignment]

@@ -16,12 +16,13 @@ from pyro_devguide.capture.guards.reachable import guards_for
 from pyro_devguide.capture.guards.watch import Guards, torch_settings
 from pyro_devguide.data.sources import Data
 from pyro_devguide.model.handlers import Collect, Hold, Values
-from pyro_devguide.model.survey import LATENT
+from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.enumeration import default_elbo
 from pyro_devguide.posterior.replicating import Replicating
-from pyro_devguide.posterior.sweep import Sweep, watched
+from pyro_devguide.posterior.sweep import Sweep
 from pyro_devguide.posterior.vectorized import chunks, voided
+from pyro_devguide.posterior.watched import watched
 
 
 class Sampler:

@@ -13,7 +13,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_devguide.model.handlers import Collect, Hold, Values, full_plates
-from pyro_devguide.model.survey import LATENT
+from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.enumeration import default_elbo

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from pyro_devguide.data.sources import Data
 from pyro_devguide.model.handlers import full_plates
+from pyro_devguide.model.kinds import kind_of
 from pyro_devguide.model.masks import Mask
-from pyro_devguide.model.survey import Broadcasting, kind_of
+from pyro_devguide.model.probes import Broadcasting
 from pyro_devguide.placement import placed
 
 

@@ -21,9 +21,10 @@ from torch import Tensor
 from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID
+from pyro_devguide.model.kinds import kind_of
 from pyro_devguide.model.masks import Mask
+from pyro_devguide.model.probes import Broadcasting, init_to_origin
 from pyro_devguide.model.supports import bijection
-from pyro_devguide.model.survey import Broadcasting, init_to_origin, kind_of
 from pyro_devguide.placement import placed
 
 _PREFIX = "dg.fit.padding."

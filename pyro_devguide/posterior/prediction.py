@@ -12,7 +12,8 @@ from pyro_devguide.calls import Call, Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import first_line
 from pyro_devguide.model.handlers import Collect, Values, full_plates
-from pyro_devguide.model.survey import LATENT, Survey
+from pyro_devguide.model.kinds import LATENT
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.posterior.alignment import Alignment, arrays_in, overlap
 from pyro_devguide.posterior.draws import Sampler, predicted
 from pyro_devguide.posterior.sweep import Sweep

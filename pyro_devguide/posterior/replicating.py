@@ -13,7 +13,7 @@ from torch.distributions import LowRankMultivariateNormal, MultivariateNormal
 
 from pyro_devguide.errors import FitWarning, first_line
 from pyro_devguide.model.handlers import Values
-from pyro_devguide.model.survey import bare, kind_of
+from pyro_devguide.model.kinds import bare, kind_of
 
 
 class CannotSample(ValueError):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from pyro import poutine
 from pyro.distributions import Delta
@@ -22,8 +20,6 @@ from pyro_devguide.model.handlers import Hold, Values
 from pyro_devguide.model.survey import TracedSite
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.vectorized import Vectorized, chunks
-
-_WATCHED = 2048  # latent values whose moments the checks follow
 
 
 class Sweep:
@@ -139,27 +135,3 @@ def full_shape(site: TracedSite, data: Data, of_part: Sequence[int] | None = Non
         if plate.name in data.plates and (axis := site.axis(plate)) is not None:
             shape[axis] = plate.full_size or plate.size
     return torch.Size(shape)
-
-
-def watched(data: Data, values: Mapping[str, Tensor]) -> Tensor:
-    """An even selection of the values of the latent sites that all rows share, as a vector."""
-    parts = [values[name].reshape(-1) for name in _shared_sites(data) if name in values]
-    if not parts:
-        return torch.zeros(0)
-    dtype = torch.float64 if parts[0].dtype == torch.float64 else torch.float32
-    return thinned(torch.cat([part.to(parts[0].device, dtype) for part in parts]))
-
-
-def watched_owners(data: Data) -> np.ndarray:
-    """The site of each of the `watched` values."""
-    return thinned(data.survey.owners(_shared_sites(data)))
-
-
-def thinned(rows: Any) -> Any:
-    """The rows that `watched` keeps."""
-    return rows[:: math.ceil(len(rows) / _WATCHED) or 1]
-
-
-def _shared_sites(data: Data) -> list[str]:
-    names = data.survey.names("continuous", "discrete")
-    return [name for name in names if not data.survey.sites[name].is_inside(data.row_plates)]

@@ -15,8 +15,8 @@ from pyro_devguide.calls import Call, Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID
 from pyro_devguide.model.handlers import Hold, Values, full_plates
+from pyro_devguide.model.probes import init_to_origin
 from pyro_devguide.model.supports import bijection
-from pyro_devguide.model.survey import init_to_origin
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior.coordinates import Entries
 from pyro_devguide.posterior.noncentred import Noncentred

@@ -13,7 +13,7 @@ import torch
 from pyro_devguide import files
 from pyro_devguide.fitting import FitWarning
 from pyro_devguide.fitting.comparison import check_same_data, ranked
-from pyro_devguide.model.survey import LATENT
+from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.parallel import ALONE, Team
 from pyro_devguide.runner import folder, predictions
 from pyro_devguide.runner.experiment import load_experiment

@@ -9,7 +9,8 @@ import numpy as np
 import pyro
 import torch
 
-from pyro_devguide.model.survey import LATENT, Survey
+from pyro_devguide.model.kinds import LATENT
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.placement import placed
 from pyro_devguide.runner import components, usercode
 from pyro_devguide.runner.data.arguments import Data, load_data

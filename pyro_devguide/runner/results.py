@@ -9,7 +9,7 @@ import pyro
 import torch
 
 from pyro_devguide.fitting import FitResult
-from pyro_devguide.model.survey import LATENT
+from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.runner import checks, folder, record
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import note

@@ -10,8 +10,9 @@ from pyro import poutine
 from pyro.distributions import MaskedDistribution
 
 from pyro_devguide.model.handlers import full_plates
+from pyro_devguide.model.kinds import bare, kind_of
+from pyro_devguide.model.probes import Broadcasting, init_off_centre
 from pyro_devguide.model.supports import bijection
-from pyro_devguide.model.survey import Broadcasting, bare, init_off_centre, kind_of
 from pyro_devguide.placement import placed
 from pyro_devguide.placement.place import tensors_in
 from pyro_devguide.rng import private_rng

@@ -2,7 +2,8 @@ import pyro
 import pyro.distributions as dist
 import torch
 
-from pyro_devguide.model.survey import LATENT, Survey
+from pyro_devguide.model.kinds import LATENT
+from pyro_devguide.model.survey import Survey
 
 
 def test_one_run_shows_every_kind_of_site_plate_and_parameter():

@@ -9,7 +9,7 @@ from pyro_devguide.fitting.checks.modes import Rival
 from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.mcmc import Chains
 from pyro_devguide.mcmc.mixing import LARGEST_R_HAT, LEAST_ESS
-from pyro_devguide.posterior.sweep import thinned
+from pyro_devguide.posterior.watched import thinned
 
 _FAR_APART = 1.1  # R-hat
 

@@ -16,7 +16,7 @@ from pyro_devguide.fitting.checks.modes import Rival
 from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.loop.trainer import Trainer
-from pyro_devguide.posterior.sweep import watched_owners
+from pyro_devguide.posterior.watched import watched_owners
 
 _LARGEST_CORRECTION = 0.2  # posterior sds
 _NOTABLE_CORRECTION, _NOTABLE_K = 0.06, 0.5

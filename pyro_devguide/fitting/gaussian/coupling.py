@@ -17,8 +17,8 @@ from torch.distributions import MultivariateNormal
 
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.model.handlers import Hold, Values
+from pyro_devguide.model.kinds import bare
 from pyro_devguide.model.supports import bijection
-from pyro_devguide.model.survey import bare
 from pyro_devguide.placement import placed
 
 _LARGEST, _MOST_TRIED = 128, 4  # entries of a site; sites

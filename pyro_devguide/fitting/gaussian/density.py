@@ -21,9 +21,9 @@ from pyro_devguide.model.handlers import Collect
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior.coordinates import Coordinates
 from pyro_devguide.posterior.density import LogDensity
-from pyro_devguide.posterior.sweep import watched
 from pyro_devguide.posterior.unpacker import Unpacker
 from pyro_devguide.posterior.vectorized import Vectorized, elements_saved, voided
+from pyro_devguide.posterior.watched import watched
 from pyro_devguide.rng import private_rng
 
 _MOST_PARTS = 8

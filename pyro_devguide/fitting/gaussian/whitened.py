@@ -21,7 +21,8 @@ from pyro_devguide.fitting.gaussian.cuts import cut_sites
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import FullRank, Gaussian, LowRank
 from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mean
-from pyro_devguide.fitting.loop.parameters import forget, fresh, network_rates, stored
+from pyro_devguide.fitting.loop.optimiser import network_rates
+from pyro_devguide.fitting.loop.parameters import forget, fresh, stored
 from pyro_devguide.fitting.loop.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior import noncentred

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.monitor import Monitor
-from pyro_devguide.fitting.loop.parameters import Optimiser
+from pyro_devguide.fitting.loop.optimiser import Optimiser
 from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule, Verdict
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.mcmc import Chains

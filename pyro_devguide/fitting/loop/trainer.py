@@ -25,8 +25,8 @@ from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop.parameters import stored
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.sweep import watched_owners
 from pyro_devguide.posterior.vectorized import elements_saved
+from pyro_devguide.posterior.watched import watched_owners
 from pyro_devguide.rng import Streams
 
 STEP_ELEMENTS = 2**17
