@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/pyro-devguide run configs/eight_schools.yaml --overwrite
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

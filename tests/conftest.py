@@ -1,5 +1,6 @@
 """Options, markers and the ``device`` fixture that every contract test shares."""
 
+import gc
 import os
 import re
 import signal
@@ -46,6 +47,10 @@ def pytest_make_collect_report(collector):
     if may_skip and (missing := RUNNER_ONLY.search(str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
     return report
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections would otherwise walk all of torch and every test, again and again.
 
 
 def pytest_runtest_setup(item):

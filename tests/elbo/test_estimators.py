@@ -81,6 +81,7 @@ def test_mean_is_exact_and_variance_is_lower(name):
 @pytest.mark.parametrize(
     "options", [{"estimator": "disarm"}, {"num_particles": 2, "baseline": "leave_one_out"}]
 )
+@pytest.mark.slow
 def test_sites_and_costs_that_exist_on_one_branch_only(options):
     theta = torch.tensor([0.5, -0.5], requires_grad=True)
 

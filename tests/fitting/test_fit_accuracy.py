@@ -61,6 +61,7 @@ def test_flat_prior():
     assert max(errors(result.draws(20_000)["mean"], 1001.5, 1.0)) < 0.04
 
 
+@pytest.mark.slow
 def test_model_that_branches_on_a_latent_value():
     def model(y):
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
@@ -117,6 +118,7 @@ def test_funnel_is_not_started_at_its_neck():
     assert max(errors(quiet_fit(centred, y).draws(20_000)["spread"], mean, sd)) < 0.2
 
 
+@pytest.mark.slow
 def test_model_parameters_maximise_the_evidence():
     def model(y):
         centre = pyro.param("centre", torch.tensor(0.0))

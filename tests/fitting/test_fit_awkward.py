@@ -11,8 +11,8 @@ import pyro_devguide as dg
 from tests.support.posteriors import SCHOOLS, errors, grid_moments, quiet_fit, schools
 
 
-def mixture(parts):
-    return dist.MixtureSameFamily(dist.Categorical(torch.tensor([0.9, 0.1])), parts)
+def mixture(parts, share=0.1):
+    return dist.MixtureSameFamily(dist.Categorical(torch.tensor([1 - share, share])), parts)
 
 
 @pytest.mark.parametrize(
@@ -76,12 +76,13 @@ def test_a_cut_gradient_is_named():
         assert dg.fit(model, (-0.2 * torch.arange(6)).exp()).method == "variational"
 
 
-def test_a_missed_wide_component_is_seen():
+@pytest.mark.parametrize(("share", "wide"), [(0.1, 30.0), (0.5, 200.0), (0.02, 30.0)])
+def test_a_missed_wide_component_is_seen(share, wide):
     def model():
-        pyro.sample("x", mixture(dist.Normal(torch.zeros(2), torch.tensor([1.0, 30.0]))))
+        pyro.sample("x", mixture(dist.Normal(torch.zeros(2), torch.tensor([1.0, wide])), share))
 
-    with pytest.warns(dg.FitWarning, match="misses part of the posterior, most of all in 'x'"):
-        dg.fit(model, refine=False)
+    with pytest.warns(dg.FitWarning, match="most of all in 'x'|a mean or sd of 'x' is off"):
+        assert not dg.fit(model, refine=False, seed=0).reliable
 
 
 def test_modes_that_swap_labels_are_named_as_that():

@@ -218,6 +218,7 @@ def test_every_name_of_pyros_keeps_its_signature(name):
         "AutoRegressiveMessenger",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*fork_rng")  # Pyro's guides, where there are two devices.
 def test_names_losses_and_gradients_equal_pyros(name):
     def model():
         a = pyro.sample("layer.a", dist.LogNormal(0.0, 1.0))

@@ -92,6 +92,7 @@ def test_a_learned_sparse_side_trains_eagerly(masked):
 
 
 @pytest.mark.filterwarnings("ignore:The fit had not converged")
+@pytest.mark.slow
 def test_fit_stays_captured_and_finds_a_centre():
     """With squared distances as the cost, the posterior is Gaussian around the rows' mean.
 

@@ -109,6 +109,7 @@ def test_kernels_stay_on_the_device(layouts, device):
         assert_close(y.values.grad.cpu(), expected_grad.float())
 
 
+@pytest.mark.slow
 def test_first_use_is_quiet_and_leaves_dynamo_unimported():
     script = """
 import sys, torch, pyro_devguide.ops as ops

@@ -44,11 +44,11 @@ def test_ddp(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_ddp_from_torchrun():
     assert_near_posterior(printed_by(torchrun("examples/ddp.py")))
 
 
-@pytest.mark.parametrize("devices", ["1", pytest.param("2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", ["1", "2"])
 def test_lightning(devices):
     assert_near_posterior(printed_by([sys.executable, "-m", "examples.lightning_trainer", devices]))

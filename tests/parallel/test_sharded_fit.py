@@ -73,6 +73,7 @@ def fit_regression(loader=False, **options):
     ],
     ids=["default", "guide", "elbo", "minibatches", "loader"],
 )
+@pytest.mark.slow
 def test_the_posterior_and_its_diagnosis_are_right_and_alike(ranks, options, tolerance):
     found, other = ranks(fit_regression, **options)
     assert found == other
@@ -116,6 +117,7 @@ def with_network():
     return line.weight.item()
 
 
+@pytest.mark.slow
 def test_a_network_that_starts_differently_on_each_rank_ends_alike(ranks):
     first, second = ranks(with_network)
     assert first == second
@@ -141,6 +143,7 @@ def stop_and_resume(how):
 
 
 @pytest.mark.parametrize("how", ["callback", "interrupt"])
+@pytest.mark.slow
 def test_one_rank_stops_both_and_they_resume_on_the_same_path(ranks, how):
     for steps, interrupted, resumed, unbroken in ranks(stop_and_resume, how):
         assert (steps, interrupted) == (20, True)

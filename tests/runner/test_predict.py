@@ -155,6 +155,7 @@ def test_a_categorical_site_gets_probabilities_and_the_report_its_checks(project
     assert all(f"<h2>{heading}</h2>" in report for heading in headings)
 
 
+@pytest.mark.slow
 def test_a_loop_over_rows_forecasts_and_a_lagged_response_is_needed(project):
     project.model("""
         def regression(y):
@@ -178,6 +179,7 @@ def test_a_loop_over_rows_forecasts_and_a_lagged_response_is_needed(project):
 
 
 @pytest.mark.filterwarnings("default::pyro_devguide.FitWarning")
+@pytest.mark.slow
 def test_a_likelihood_that_cannot_be_sampled_costs_the_report_one_section(project):
     project.model("""
         def regression(y):
@@ -204,6 +206,7 @@ def test_only_a_count_of_rows_follows_the_new_table_and_rows_keep_their_numbers(
     assert "earlier fit" in project.succeeds("run", *words, "fit.steps=1", "--overwrite").err
 
 
+@pytest.mark.slow
 def test_runs_on_other_data_are_not_compared(project):
     project.succeeds("run", "fit.steps=5")
     project.write("other.csv", pd.DataFrame({"x": X, "y": Y + 1}).to_csv(index=False))

@@ -31,6 +31,7 @@ def resumed_step(outcome):
     return int(re.match(r"resuming from step (\d+)\n", outcome.out)[1])
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_numbers(project):
     settings = "fit={steps: 1500, batch_size: 16, checkpoint_every: 1}"
     with project.spawn(settings) as process:
@@ -69,6 +70,7 @@ def test_a_signal_saves_first(project, monkeypatch, number):
     assert_same_numbers(project, "whole")
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_loses_nothing(project, monkeypatch):
     """Each sitting gets one file further than the last, as if it had been killed there."""
     project.succeeds("run", SHORT, "output=whole")

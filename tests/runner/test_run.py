@@ -45,6 +45,7 @@ def test_a_run_reaches_the_conjugate_posterior_and_records_itself(project, devic
     assert record["versions"]["torch"] == torch.__version__
 
 
+@pytest.mark.slow
 def test_the_resolved_config_repeats_the_run_on_a_table_saved_another_way(project):
     project.succeeds("run", "fit.steps=20", "seed=3")
     rows = pd.DataFrame({"Y ": Y, "X": X}).to_csv(sep=";", decimal=",", index=False)

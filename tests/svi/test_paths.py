@@ -306,6 +306,7 @@ def test_a_block_skips_bad_steps():
 
 
 @pytest.mark.usefixtures("lenient")
+@pytest.mark.slow
 def test_a_torch_without_the_private_interfaces_runs_eagerly():
     script = """
 import sys, warnings, pyro, torch, torch._dynamo

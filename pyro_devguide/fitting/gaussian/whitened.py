@@ -135,7 +135,8 @@ class WhitenedTrainer(Trainer):
 
     def weigh_widely(self, count: int) -> tuple[Tensor, Tensor]:
         # In many dimensions a slight widening already leaves the guide's typical set.
-        return self._weigh(count, [1 + k / math.sqrt(self.gaussian.noise_size) for k in (0, 1, 4)])
+        unit = 1 / math.sqrt(self.gaussian.noise_size)
+        return self._weigh(count, [1 + k * unit for k in (0, 1, 4, 16)])
 
     def weighs_in_batches(self) -> bool:
         return self.share.recordable

@@ -74,6 +74,7 @@ def test_a_damaged_entry_is_built_again(cache, builds, damage):
     assert answer(3) == 3 and len(builds) == 2
 
 
+@pytest.mark.slow
 def test_concurrent_writers(cache, builds):
     children = [child(4) for _ in range(2)]
     for each in children:
