@@ -78,24 +78,22 @@ def leave_one_out(
     rows = {name: each.seen.flatten().nonzero()[:, 0].cpu() for name, each in observed.items()}
     if not any(map(len, rows.values())):
         raise ValueError("Every observation is masked, so there is none to leave out.")
-    weights = []
+    weights: list[float] = []  # Small tensors between the large ones would fragment the heap.
     with Spill() as spill:
         for values, log_weights in batches:
-            parts = [
-                values[name].reshape(len(log_weights), -1).cpu()[:, at] for name, at in rows.items()
-            ]
-            table = torch.cat(parts, 1).float()
-            usable = log_weights.isfinite() & ~table.isnan().any(1)
-            spill.append(table[usable])
-            weights.append(log_weights[usable].double())
-        log_weights = torch.cat(weights)
+            flat = {name: values[name].reshape(len(log_weights), -1) for name in rows}
+            table = torch.cat([_selected(flat[name].cpu().float(), rows[name]) for name in rows], 1)
+            usable = log_weights.isfinite() & ~table.amax(1).isnan()
+            spill.append(table if usable.all() else table[usable])
+            weights += log_weights[usable].tolist()
+        log_weights = torch.tensor(weights, dtype=torch.float64, device="cpu")
         if len(log_weights) < 2:
             raise ValueError("The model has no density at the fit's draws. See result.problems.")
         log_weights -= log_weights.max()
         common, limit = smooth(log_weights), largest_k(len(log_weights))
         rejudged = limit if reliable else math.inf
-        blocks = [_estimate(b.double(), log_weights, common, rejudged) for b in spill.columns()]
-    pointwise, pareto_k = map(torch.cat, zip(*blocks, strict=True))
+        found = spill.map_columns(lambda b: _estimate(b.double(), log_weights, common, rejudged))
+    pointwise, pareto_k = found["density"], found["k"]
     elpd = float(pointwise.sum())
     return Loo(elpd, standard_error(pointwise), limit, pareto_k, pointwise, rows)
 
@@ -105,9 +103,13 @@ def standard_error(terms: Tensor) -> float:
     return math.sqrt(len(terms) * float(terms.var(correction=0)))
 
 
+def _selected(table: Tensor, columns: Tensor) -> Tensor:
+    return table if len(columns) == table.shape[1] else table[:, columns]
+
+
 def _estimate(
     log_likelihood: Tensor, log_weights: Tensor, common: tuple[Tensor, float], rejudged: float
-) -> tuple[Tensor, Tensor]:
+) -> dict[str, Tensor]:
     """Each column's log predictive density and Pareto k; above ``rejudged``, its own k."""
     lowest, highest = log_likelihood.aminmax(dim=0)
     densities = lowest - (common[0] @ (lowest - log_likelihood).exp()).log()
@@ -117,4 +119,4 @@ def _estimate(
         weights, k = smooth(log_weights - own)
         shapes[column] = min(k, smooth(-own)[1]) if k > rejudged else k
         densities[column] = (weights.log() + own).logsumexp(0)
-    return densities, shapes
+    return {"density": densities, "k": shapes}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -30,13 +30,22 @@ class Spill:
         for row in rows:
             self._file.write(row.to("cpu", self._dtype).contiguous().numpy())
 
-    def columns(self) -> Iterator[Tensor]:
-        """All the rows of some columns at a time."""
-        step = max(1, _AT_ONCE // self._rows)
+    def map_columns(self, summarise: Callable[[Tensor], Mapping[str, Any]]) -> dict[str, Tensor]:
+        """Give ``summarise`` all the rows of some columns at a time, and join its results.
+
+        They are written into place, since small results kept between large blocks would stop the
+        allocator from reusing those blocks.
+        """
+        step, whole = max(1, _AT_ONCE // self._rows), {}
         for start in range(0, self._width, step):
             shape = self._rows, min(step, self._width - start)
             block = torch.empty(shape, dtype=self._dtype, device="cpu")
             for number, row in enumerate(block.numpy()):
                 self._file.seek(row.itemsize * (number * self._width + start))
                 self._file.readinto(row)
-            yield block
+            for name, values in summarise(block).items():
+                part = torch.as_tensor(values, device="cpu")
+                if not start:
+                    whole[name] = part.new_empty(self._width)
+                whole[name][start : start + step] = part
+        return whole

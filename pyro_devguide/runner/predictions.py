@@ -111,10 +111,8 @@ def _summaries(
         return {"mean": wide.mean(1), "sd": wide.std(1, ddof=1), **levels, **found}
 
     with np.errstate(invalid="ignore"):
-        blocks = [of(block.T.contiguous().numpy()) for block in spill.columns()]
-    whole = {
-        key: np.concatenate([b[key] for b in blocks]).reshape(shape[0], -1) for key in blocks[0]
-    }
+        found = spill.map_columns(lambda block: of(block.T.contiguous().numpy()))
+    whole = {key: values.numpy().reshape(shape[0], -1) for key, values in found.items()}
     entries = shape[1:].numel()
     labels = next(
         (coords[d] for d in dims.get(name, ()) if len(coords.get(d, ())) == entries), None
