@@ -24,8 +24,8 @@ Update = Callable[[Callable[[Tensor], tuple[Tensor, Tensor]], Sequence[Tensor]],
 """Takes ``value_and_grad`` and a state, and returns new contents for the state's first tensors."""
 
 
-class Gradient(CapturedFunction):
-    """The first output of ``function``, and its gradient with respect to the first argument.
+class Pointwise(CapturedFunction):
+    """The outputs of ``function`` at many values of its first argument.
 
     Points are mapped with vmap until that has cost as much as compiling would; then they loop in
     native code. ``elements`` is about how many numbers the function holds for one point.
@@ -38,10 +38,11 @@ class Gradient(CapturedFunction):
         quick = all(v.device.type == "cpu" for v in self.inputs.values) and self.eps <= _FLOAT32_EPS
         self._may_compile = quick and elements <= _FEW_ELEMENTS
 
-    def at(self, points: Tensor, shared: Sequence[Tensor] = ()) -> Result:
-        """The values and gradients at the rows of ``points``, which all get the same noise."""
+    def at(self, points: Tensor, shared: Sequence[Tensor] = (), calls_to_come: int = 0) -> Result:
+        """The results at the rows of ``points``, which all get the same noise."""
         self._calls_left -= 1
-        if self._may_compile and self._calls_left < 0 and self.obstacle is None:
+        pays = self._may_compile and self._calls_left < calls_to_come and self.obstacle is None
+        if self.compiled or pays:
             _load(self.inputs, [points[0].detach().clone(), *shared])
             if not self.compiled:
                 self.compile()
@@ -50,19 +51,29 @@ class Gradient(CapturedFunction):
             results = self._room_for(len(points))
             self._fill(results, {0: points.detach()})
             return results[:-1], results[-1]
-        with torch.enable_grad():
-            points = points.detach().requires_grad_()
-            (values, *_), valid = self.map(len(points), [points], shared, independent=False)
-            return [values.detach(), _gradient(values.sum(), points)], valid
+        return self._mapped(points, shared)
+
+    def _mapped(self, points: Tensor, shared: Sequence[Tensor]) -> Result:
+        return self.map(len(points), [points], shared, independent=False)
+
+    def _sensitive(self) -> list[Tensor]:
+        return self.inputs.tensors[:1]
+
+
+class Gradient(Pointwise):
+    """The first output of ``function``, and its gradient with respect to the first argument."""
+
+    @torch.enable_grad()
+    def _mapped(self, points: Tensor, shared: Sequence[Tensor]) -> Result:
+        points = points.detach().requires_grad_()
+        (values, *_), valid = super()._mapped(points, shared)
+        return [values.detach(), _gradient(values.sum(), points)], valid
 
     @torch.enable_grad()
     def _evaluate(self, tensors: Sequence[Tensor]) -> Evaluation:
         point = tensors[0].detach().requires_grad_()
         (value, *_), valid, changes = self.graph([point, *tensors[1:]])
         return Evaluation([value.detach(), _gradient(value, point)], valid, changes)
-
-    def _sensitive(self) -> list[Tensor]:
-        return self.inputs.tensors[:1]
 
 
 class Iteration(CapturedFunction):

@@ -80,7 +80,7 @@ class LogDensity:
             The log density at each point, of shape ``()`` or ``(n,)``.
         """
         points = self._rows(z)
-        (values,) = self._summed(lambda part: self._on_part(points, part)[:1])
+        (values,) = self._summed(lambda part: self._on_part(points, part))
         possible = values > -math.inf
         if points.requires_grad:
             points.register_hook(lambda g: g if g is None else g.where(possible[:, None], 0))
@@ -219,14 +219,14 @@ class LogDensity:
             totals = [a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
         return totals
 
-    def _on_part(self, points: Tensor, part: Sequence[Tensor], *widths: tuple) -> list[Tensor]:
-        """The results of `_run` at each row. The first is NaN where validation fails."""
+    def _on_part(self, points: Tensor, part: Sequence[Tensor]) -> list[Tensor]:
+        """The density at each row, or NaN where validation fails."""
 
         def evaluate(rows: Tensor) -> list[Tensor]:
-            (log_p, *rest), valid = self._runs(len(rows), [rows], part)
-            return [voided(log_p, valid), *rest[: len(widths)]]
+            (log_p, *_), valid = self._runs(len(rows), [rows], part)
+            return [voided(log_p, valid)]
 
-        return self._in_chunks(evaluate, points, [(), *widths])
+        return self._in_chunks(evaluate, points, [()])
 
     def _in_chunks(
         self, evaluate: Callable[[Tensor], Sequence[Tensor]], points: Tensor, widths: list[tuple]

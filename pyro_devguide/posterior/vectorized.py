@@ -17,7 +17,7 @@ from pyro_devguide.rng import borrowed_generators, generator_states
 
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction, Result
-    from pyro_devguide.capture.gradient import Gradient
+    from pyro_devguide.capture.gradient import Gradient, Pointwise
 
 CHUNK_ELEMENTS = 2**23
 """How many numbers a batch of draws may hold."""
@@ -40,6 +40,7 @@ class Vectorized:
         self.fn, self.independent, self.recordable = fn, independent, recordable
         self.obstacle = "the model draws its rows or other random numbers outside torch"
         self._captured: dict[Any, CapturedFunction] = {}
+        self._pointwise: dict[CapturedFunction, Pointwise] = {}
         self._gradients: dict[CapturedFunction, Gradient] = {}
 
     def __call__(
@@ -55,6 +56,19 @@ class Vectorized:
         results, valid = zip(*runs, strict=True)
         outputs = [torch.stack(column) for column in zip(*results, strict=True)]
         return outputs, torch.tensor(valid, device=outputs[0].device)
+
+    @torch.no_grad()
+    def values(
+        self, points: Tensor, shared: Sequence[Tensor], elements: int, calls_to_come: int
+    ) -> Result:
+        """A density's results at each row, in native code if so many calls pay for that."""
+        if (function := self.prepare([points[0]], shared)) is None:
+            return self(len(points), [points], shared)
+        from pyro_devguide.capture.gradient import Pointwise
+
+        if function not in self._pointwise:
+            self._pointwise[function] = Pointwise(function, elements)
+        return self._pointwise[function].at(points, shared, calls_to_come)
 
     @torch.enable_grad()
     def value_and_grad(

@@ -74,7 +74,7 @@ def test_model_that_branches_on_a_latent_value():
 @pytest.mark.parametrize("length", [40, pytest.param(1000, marks=pytest.mark.slow)])
 def test_state_space_loop_matches_kalman_smoother(length):
     y = (0.2 * torch.randn(length)).cumsum(0) + 0.5 * torch.randn(length)
-    result = quiet_fit(posteriors.random_walk, y)
+    result = quiet_fit(posteriors.random_walk, y, refine=False)
     means, sds = posteriors.kalman_smoother(y)
     table = result.summary(8000)
     assert list(table.index) == [f"x[{t}]" for t in range(length)]

@@ -81,9 +81,20 @@ class TrainingDensity(LogDensity):
             return points
         return points * ~self.unpacker.mask(self.coordinates.scaled)
 
-    def on_part(self, points: Tensor, part: Sequence[Tensor]) -> list[Tensor]:
-        """Each row's density, or NaN if it has none, and its watched values."""
-        return self._on_part(points, part, (self._watched,))
+    def on_part(self, points: Tensor, part: Sequence[Tensor]) -> Tensor:
+        """Each row's density, or NaN if it has none."""
+        return self._on_part(points, part)[0]
+
+    def with_watched(
+        self, points: Tensor, part: Sequence[Tensor], calls_to_come: int = 0
+    ) -> list[Tensor]:
+        """`on_part` without gradients, and each row's watched values."""
+
+        def evaluate(rows: Tensor) -> list[Tensor]:
+            (log_p, values), valid = self._runs.values(rows, part, self._elements, calls_to_come)
+            return [voided(log_p, valid), values]
+
+        return self._in_chunks(evaluate, points, [(), (self._watched,)])
 
     def in_step(self, points: Tensor, call: Call) -> Tensor:
         """Each row's density on the next minibatch, as a step that is being recorded needs it."""

@@ -165,7 +165,7 @@ def refine_mean(density: TrainingDensity, gaussian: Gaussian) -> None:
         gaussian.absorb()
         total = torch.zeros_like(gaussian.shift)
         for weight, part in itertools.islice(density.data.parts(), team.rank, None, team.size):
-            log_p = density.on_part(gaussian.draw(noise)[0], part)[0]
+            log_p = density.on_part(gaussian.draw(noise)[0], part)
             total += weight * torch.autograd.grad(log_p.mean(), gaussian.shift)[0]
         return team.total(total)
 

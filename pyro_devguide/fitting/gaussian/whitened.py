@@ -168,7 +168,7 @@ class WhitenedTrainer(Trainer):
         reach = (math.sqrt(self.gaussian.size) + 3) ** 2 / 2
         for mode_elbo, loc in self.modes:
             if mode_elbo > elbo - 3 and peak - fitted.log_prob(loc := loc.to(fitted.mean)) > reach:
-                values = self.density.on_part(loc[None], self.density.sample[0].tensors)[1]
+                values = self.density.with_watched(loc[None], self.density.sample[0].tensors)[1]
                 return mode_elbo, values[0].cpu().double()
         return None
 
@@ -197,7 +197,8 @@ class WhitenedTrainer(Trainer):
         # Batches that fit in the CPU's cache are several times as fast.
         largest = max(site.shape.numel() for site in self.data.survey.sites.values())
         cached = _CACHED_SHARE * largest if self.density.device.type == "cpu" else 0
-        for size in chunks(count, max(self.elements, min(cached, CHUNK_ELEMENTS // 16))):
+        sizes = chunks(count, max(self.elements, min(cached, CHUNK_ELEMENTS // 16)))
+        for done, size in enumerate(sizes, 1):
             noise = self.gaussian.noise(size)
             scales = noise.new_tensor(widths)
             noise *= scales[torch.randint(len(widths), (size, 1), device=noise.device)]
@@ -206,7 +207,7 @@ class WhitenedTrainer(Trainer):
             log_ratios = squares * (1 - scales**-2) / 2 - noise.shape[1] * scales.log()
             total = math.log(len(widths)) - (log_q + log_ratios.logsumexp(-1)).cpu().double()
             for weight, part in self.data.parts():
-                log_p, watched = self.density.on_part(points, part)
+                log_p, watched = self.density.with_watched(points, part, len(sizes) - done)
                 total += weight * log_p.cpu().double()
             log_weights.append(total)
             values.append(watched.cpu().double())
