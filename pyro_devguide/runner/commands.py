@@ -46,9 +46,11 @@ def run(config: Config, resume: bool = False, overwrite: bool = False, team: Tea
         summary = write_results(experiment, result, seconds)
     print_table(summary.reset_index())
     state = "converged" if result.converged else "not converged"
-    print(
-        f"\n{result.steps:,} steps in {seconds:.1f} s, {state}; Pareto k {shown(result.pareto_k)}"
-    )
+    if result.method == "mcmc":
+        print(f"\n{result.steps:,} steps and then MCMC in {seconds:.1f} s, {state}")
+    else:
+        k = shown(result.pareto_k)
+        print(f"\n{result.steps:,} steps in {seconds:.1f} s, {state}; Pareto k {k}")
     if experiment.survey.parameters:
         print(f"Point estimates of the model's parameters: {config.folder / folder.PARAMETERS}")
     print(f"Report: {config.folder / folder.REPORT}", flush=True)

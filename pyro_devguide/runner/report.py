@@ -153,11 +153,13 @@ def _facts(diagnostics: Mapping[str, Any]) -> str:
         "method": "Draws",
         "guide": "Guide",
         "converged": "Converged",
-        "pareto_k": "The guide's Pareto k (good below 0.7)",
+        "pareto_k": "Pareto k (good below 0.7)",
         "elbo": "ELBO",
         "steps": "Steps",
         "seconds": "Seconds",
     }
+    if diagnostics["method"] == "mcmc":  # The guide's faults no longer bear on the draws.
+        del titles["pareto_k"]
     values = {title: shown(diagnostics[key]) for key, title in titles.items()}
     if loo := diagnostics["loo"]:
         values["LOO elpd (higher is better)"] = f"{shown(loo['elpd'])} ± {shown(loo['se'])}"
