@@ -1,5 +1,7 @@
 """Densities, chains, predictions and log-likelihoods stay on the data's device and are right."""
 
+from importlib.util import find_spec
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -42,7 +44,8 @@ def test_all_that_a_result_gives_is_placed_and_right(gpu, refine, tmp_path):
     mean, variance = torch.tensor([[LEVELS.mean[2], 0], [1 + 1 / 7, 2]])
     assert max(errors(new, mean, variance.sqrt())) < 0.1
     torch.testing.assert_close(result.loo().pointwise.cpu().double(), LEFT_OUT, atol=0.05, rtol=0)
-    assert result.to_datatree(80, prior=True)["log_likelihood"]["y"].size == 80 * len(Y)
+    if find_spec("xarray"):
+        assert result.to_datatree(80, prior=True)["log_likelihood"]["y"].size == 80 * len(Y)
 
 
 def test_a_log_density_is_the_cpus_and_never_waits(gpu):
