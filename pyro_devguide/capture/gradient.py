@@ -39,7 +39,10 @@ class Pointwise(CapturedFunction):
         self._may_compile = quick and elements <= _FEW_ELEMENTS
 
     def at(self, points: Tensor, shared: Sequence[Tensor] = (), calls_to_come: int = 0) -> Result:
-        """The results at the rows of ``points``, which all get the same noise."""
+        """The results at the rows of ``points``, which all get the same noise.
+
+        A caller that knows of ``calls_to_come`` has it compiled as soon as those would pay.
+        """
         self._calls_left -= 1
         pays = self._may_compile and self._calls_left < calls_to_come and self.obstacle is None
         if self.compiled or pays:

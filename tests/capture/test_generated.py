@@ -62,7 +62,7 @@ PICKS = st.tuples(st.sampled_from(LINES), st.integers(0, 9), st.integers(0, 9))
 PASSES = st.one_of(st.just(Passes()), st.builds(Passes, *[st.booleans()] * 4))
 
 
-@settings(max_examples=40)
+@settings(max_examples=100)
 @given(
     st.lists(PICKS, min_size=1, max_size=6),
     st.sampled_from([2, 5, 20, 34]),

@@ -76,13 +76,20 @@ def test_a_cut_gradient_is_named():
         assert dg.fit(model, (-0.2 * torch.arange(6)).exp()).method == "variational"
 
 
-@pytest.mark.parametrize(("share", "wide"), [(0.1, 30.0), (0.5, 200.0), (0.02, 30.0)])
-def test_a_missed_wide_component_is_seen(share, wide):
+@pytest.mark.parametrize(
+    ("share", "wide", "message"),
+    [
+        (0.1, 30.0, "misses part of the posterior, most of all in 'x'"),
+        (0.5, 200.0, "misses part of the posterior, most of all in 'x'"),
+        (0.02, 30.0, "a mean or sd of 'x' is off"),
+    ],
+)
+def test_a_missed_wide_component_is_seen(share, wide, message):
     def model():
         pyro.sample("x", mixture(dist.Normal(torch.zeros(2), torch.tensor([1.0, wide])), share))
 
-    with pytest.warns(dg.FitWarning, match="most of all in 'x'|a mean or sd of 'x' is off"):
-        assert not dg.fit(model, refine=False, seed=0).reliable
+    with pytest.warns(dg.FitWarning, match=message):
+        assert not dg.fit(model, refine=False).reliable
 
 
 def test_modes_that_swap_labels_are_named_as_that():
