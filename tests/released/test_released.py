@@ -1,4 +1,4 @@
-"""What each release offered and stored still works. Never regenerate ``v0.1`` or ``v0.2``."""
+"""What each release offered and stored still works. Never regenerate a ``v0.*`` folder."""
 
 import csv
 import json
@@ -19,10 +19,16 @@ import pyro_devguide as dg
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_devguide.FitWarning")
 
 STORED = Path(__file__).parent / "v0.1"
-STORED_0_2 = STORED.with_name("v0.2")
-EXPECTED, EXPECTED_0_2 = (
-    json.loads((folder / "expected.json").read_text()) for folder in (STORED, STORED_0_2)
-)
+# One program wrote both: shortly before release 0.2, and with the release itself.
+FOLDERS_0_2 = [STORED.with_name(name) for name in ("v0.2", "v0.2.0")]
+in_both_folders = pytest.mark.parametrize("stored", FOLDERS_0_2, ids=lambda folder: folder.name)
+
+
+def expected_in(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+EXPECTED, EXPECTED_0_2 = expected_in(STORED), expected_in(FOLDERS_0_2[-1])
 
 
 @pytest.mark.parametrize(
@@ -97,29 +103,36 @@ def test_guides_with_subsampling_and_moving_supports_open_and_train(name):
     assert svi.step(more_guides.Y) < 1e4
 
 
+@in_both_folders
 @pytest.mark.parametrize("name", program_0_2.FITS)
-def test_fits_of_format_2_open(name):
-    path, options = STORED_0_2 / f"{name}.fit.pt", {"refine": name == "chains"}
+def test_fits_of_format_2_open_whole_and_go_on(stored, name):
+    path, options = stored / f"{name}.fit.pt", {"refine": name == "chains"}
     result = dg.load_fit(path, program_0_2.effects, program_0_2.Y, **options)
     assert torch.load(path, weights_only=True)["version"] == 2
     assert result.method == ("mcmc" if name == "chains" else "variational")
+    means = expected_in(stored)[name]
     tolerance = 1e-4 if name == "chains" else 0.05  # A guide's means come from draws.
-    assert result.summary()["mean"].tolist() == pytest.approx(EXPECTED_0_2[name], abs=tolerance)
+    assert result.summary()["mean"].tolist() == pytest.approx(means, abs=tolerance)
+    longer = result.resume() if name == "chains" else result.resume(steps=50)
+    assert longer.summary()["mean"].tolist() == pytest.approx(means, abs=0.2)
 
 
+@in_both_folders
 @pytest.mark.parametrize("form", ["pickle", "state"])
-def test_a_noncentred_guide_opens_and_trains(form):
+def test_a_noncentred_guide_opens_and_trains(stored, form):
     model, y = program_0_2.effects, program_0_2.Y
-    guide = torch.load(STORED_0_2 / "guide.pickle.pt", weights_only=False)
+    guide = torch.load(stored / "guide.pickle.pt", weights_only=False)
     if form == "state":
         guide = type(guide)(model)
-        guide.load_state_dict(torch.load(STORED_0_2 / "guide.state.pt", weights_only=True))
-    assert guide.median(y)["effect"].tolist() == pytest.approx(EXPECTED_0_2["guide"], abs=1e-4)
+        guide.load_state_dict(torch.load(stored / "guide.state.pt", weights_only=True))
+    medians = expected_in(stored)["guide"]
+    assert guide.median(y)["effect"].tolist() == pytest.approx(medians, abs=1e-4)
     assert dg.SVI(model, guide, pyro.optim.Adam({}), dg.Trace_ELBO()).step(y) < 100
 
 
-def test_a_run_folder_with_chains_dates_and_categories_predicts(tmp_path):
-    shutil.copytree(STORED_0_2, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+@in_both_folders
+def test_a_run_folder_with_chains_dates_and_categories_predicts(stored, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
     (tmp_path / "run").chmod(0o755)
     (tmp_path / "new.csv").write_text("day,shop\n2024-03-31,b\n")
     program.command("predict", "run", "new.csv", cwd=tmp_path)
