@@ -9,12 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import pyro
+import torch
 from pyro.infer.traceenum_elbo import _compute_dice_elbo as dice_elbo
 from pyro.infer.traceenum_elbo import _compute_model_factors as model_factors
 from pyro.nn import PyroModule
+from pyro.ops import special
 from pyro.optim import PyroOptim
 from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger, _context_wrap
@@ -68,6 +71,23 @@ def plates_resized(resize: Callable[[str, Any], Any]) -> Iterator[None]:
         yield
     finally:
         SubsampleMessenger._subsample = original  # type: ignore[method-assign]
+
+
+@contextmanager
+def plain_safe_log() -> Iterator[None]:
+    """Within this block, ``safe_log`` is made of plain operators, which a recording can keep.
+
+    Hidden Markov models use it. Its custom gradient only keeps that at zero finite.
+    """
+
+    def log(x: Tensor) -> Tensor:
+        return x.clamp(min=torch.finfo(x.dtype).tiny).log().where(x != 0, -torch.inf)
+
+    original, special._SafeLog = special._SafeLog, SimpleNamespace(apply=log)  # type: ignore
+    try:
+        yield
+    finally:
+        special._SafeLog = original  # type: ignore[misc]
 
 
 def packed_dims(factor: Any) -> str:

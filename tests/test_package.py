@@ -48,7 +48,9 @@ def test_imports_point_down(layer):
     assert [(f.name, m) for f in files for m in imports(f) if f"{m}.".startswith(forbidden)] == []
 
 
-@pytest.mark.parametrize("module", ["calls", "errors", "files", "rng", "_pyro"])
+@pytest.mark.parametrize(
+    "module", ["calls", "errors", "files", "rng", "threads", "thresholds", "_pyro"]
+)
 def test_shared_modules_import_no_layer(module):
     assert [m for m in imports(PACKAGE / f"{module}.py") if m.startswith("pyro_devguide")] == []
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_devguide.capture.ir.tape import Node, Tape
+from pyro_devguide.capture.rounding import Computation, rounding_errors
 
 aten = torch.ops.aten
 
@@ -18,7 +20,8 @@ _PRODUCTS = {
     getattr(aten, name).default
     for name in ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 }
-_NUDGES = 12  # At most. They stop as soon as they have explained every difference.
+_TRIALS = 12  # At most. They stop as soon as they have explained every difference.
+_ULPS = 4  # The error of a compiler's vector functions, such as its logarithm.
 
 
 def precision(dtypes: Iterable[torch.dtype]) -> float:
@@ -43,47 +46,36 @@ def _may_use_tf32(node: Node) -> bool:
 
 
 def agree(
-    run: Callable[[], Sequence[Tensor]],
+    actual: Sequence[Tensor],
     expected: Sequence[Tensor],
-    parameters: Sequence[Tensor],
     eps: float,
     loss: int | None = None,
+    reference: Callable[[], Computation] | None = None,
 ) -> bool:
-    """Whether ``run()`` gives ``expected``.
+    """Whether each entry of ``actual`` is that of ``expected``, up to rounding.
 
     Near an optimum a gradient is what is left after large terms cancel, and no fixed tolerance
-    suits. So a difference is also accepted if nudging ``parameters`` by a few roundings moves
-    the result as much. A nudge does not move the result at index ``loss``, which may cancel to
-    zero there; but that is in nats, and so has a scale.
+    suits. So a difference is also accepted if rounding moves that entry as much. For that,
+    ``reference()`` gives a function that computes either side by torch's operators. The result at
+    index ``loss`` may cancel to zero; but it is in nats, and so has a scale.
     """
-    actual = [t.detach().cpu() for t in run()]
-    pairs = enumerate(zip(actual, expected, strict=True))
-    excess = [_excess(a, e.detach().cpu(), eps, least=float(i == loss)) for i, (a, e) in pairs]
-    originals = [p.clone() for p in parameters]
-    generator = torch.Generator().manual_seed(0)
-    try:
-        for _ in range(_NUDGES):
-            if not any(excess):
+    pairs = zip(actual, expected, strict=True)
+    excess = [_excess(*pair, eps, least=float(i == loss)) for i, pair in enumerate(pairs)]
+    if reference is not None and any(each.any() for each in excess):
+        for errors in islice(rounding_errors(reference(), _ULPS, eps), _TRIALS):
+            pairs = zip(excess, errors, strict=True)
+            excess = [left.masked_fill(left <= 4 * error.flatten(), 0.0) for left, error in pairs]
+            if not any(each.any() for each in excess):
                 break
-            for p, original in zip(parameters, originals, strict=True):
-                noise = torch.randn(p.shape, generator=generator, device="cpu").to(p)
-                p.copy_(original + 4 * eps * (original.abs() + 1) * noise)
-            moved = [_excess(n.detach().cpu(), a, 0.0) for n, a in zip(run(), actual, strict=True)]
-            excess = [
-                0.0 if e <= 4 * m < torch.inf else e for e, m in zip(excess, moved, strict=True)
-            ]
-    finally:
-        for p, original in zip(parameters, originals, strict=True):
-            p.copy_(original)
-    return not any(excess)
+    return not any(each.any() for each in excess)
 
 
-def _excess(actual: Tensor, expected: Tensor, eps: float, least: float = 0.0) -> float:
-    """The largest difference among those that exceed the tolerance."""
+def _excess(actual: Tensor, expected: Tensor, eps: float, least: float = 0.0) -> Tensor:
+    """Each entry's difference, or zero if that is within the tolerance."""
+    actual, expected = (each.detach().cpu().reshape(-1).double() for each in (actual, expected))
     if not expected.numel():
-        return 0.0
-    actual, expected = actual.reshape(-1).double(), expected.reshape(-1).double()
+        return expected
     size = expected.abs().nan_to_num(0.0, 0.0).clamp(min=least)
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     difference = (actual - expected).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0.0)
-    return float((difference * (difference > eps**0.5 * (size + 0.01 * size.max()))).max())
+    return difference.masked_fill(difference <= eps**0.5 * (size + 0.01 * size.max()), 0.0)

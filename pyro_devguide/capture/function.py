@@ -21,6 +21,7 @@ from pyro_devguide.capture.backends.uploads import Uploading, on_device
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
+from pyro_devguide.capture.openmp import allow_forks
 from pyro_devguide.capture.record.recording import collector_paused, record
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import raise_if_machine_fault
@@ -52,6 +53,7 @@ class CapturedFunction:
     _loss: int | None = None  # Which output is a loss.
 
     def __init__(self, graph: BatchedGraph, eps: float) -> None:
+        allow_forks()
         self.graph, self.inputs, self.eps = graph, graph.inputs, eps
         self.compiled = False
         self.obstacle: str | None = None
@@ -155,10 +157,6 @@ class CapturedFunction:
         """What a run computes. Subclasses add to it."""
         return self.graph(tensors)
 
-    def _sensitive(self) -> list[Tensor]:
-        """The inputs whose rounding can explain a difference between back ends."""
-        return []
-
     def _run_batched(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         outputs, valid, changes = self._evaluate(tensors)
         with torch.no_grad():
@@ -210,12 +208,19 @@ class CapturedFunction:
         return plain
 
     def _checked(self, backend: Backend, expected: Sequence[Tensor]) -> Backend:
-        if self.program.uploaded:
-            backend = Uploading(backend, self.inputs.tensors, self.program.uploaded)
-        run = partial(self._trial, backend)
-        if not agreement.agree(run, expected, self._sensitive(), self.eps, self._loss):
+        backend = self._fed(backend)
+        if not agreement.agree(
+            self._trial(backend), expected, self.eps, self._loss, self._replayer
+        ):
             raise WrongResult(f"the graph gave another result when {backend.description}")
         return backend
+
+    def _replayer(self) -> Callable[[], list[Tensor]]:
+        return partial(self._trial, self._fed(Replay(self.program.tape)))
+
+    def _fed(self, backend: Backend) -> Backend:
+        uploaded = self.program.uploaded
+        return Uploading(backend, self.inputs.tensors, uploaded) if uploaded else backend
 
     def _trial(self, runner: _Runner) -> list[Tensor]:
         """All that a run returns and writes. The run is then taken back."""

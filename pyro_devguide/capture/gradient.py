@@ -59,9 +59,6 @@ class Pointwise(CapturedFunction):
     def _mapped(self, points: Tensor, shared: Sequence[Tensor]) -> Result:
         return self.map(len(points), [points], shared, independent=False)
 
-    def _sensitive(self) -> list[Tensor]:
-        return self.inputs.tensors[:1]
-
 
 class Gradient(Pointwise):
     """The first output of ``function``, and its gradient with respect to the first argument."""
@@ -117,9 +114,6 @@ class Iteration(CapturedFunction):
         for old, new in zip(state, self._update(value_and_grad, state), strict=False):
             old.copy_(new)
         return [state[0].new_ones((), dtype=torch.bool)]
-
-    def _sensitive(self) -> list[Tensor]:
-        return [self.inputs.tensors[self._first]]
 
 
 def _load(inputs: Inputs, arguments: Sequence[Tensor]) -> None:

@@ -154,9 +154,6 @@ class Step(CapturedFunction):
             loss = torch.where(valid, loss, math.nan)
         return Evaluation([loss, *gradients[self._updated :]], valid, changes)
 
-    def _sensitive(self) -> list[Tensor]:
-        return [self.inputs.tensors[i] for i in self._trained]
-
     def _check_against_eager(self, recording: Recording) -> None:
         def run() -> list[Tensor]:
             outputs, valid, _ = self._differentiate(self.inputs.tensors, True)
@@ -170,7 +167,7 @@ class Step(CapturedFunction):
 
         members, expected = self.inputs.members, [torch.tensor(True), recording.loss]
         expected += [torch.cat(list(map(eager_gradient, members[i]))) for i in self._trained]
-        if not agreement.agree(run, expected, self._sensitive(), self.eps, loss=1):
+        if not agreement.agree(run(), expected, self.eps, 1, lambda: run):
             raise Disagreement("the batched graph did not reproduce the eager loss and gradients")
 
 

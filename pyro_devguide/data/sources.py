@@ -22,6 +22,7 @@ from pyro_devguide.calls import Call, Program
 from pyro_devguide.model.kinds import Kind
 from pyro_devguide.model.survey import Survey
 from pyro_devguide.parallel import ALONE, Sharding, Team, rows_taken
+from pyro_devguide.placement.promotion import InFloat64, has_float64, promotion_of
 from pyro_devguide.rng import Streams
 from pyro_devguide.svi import BlockSVI
 
@@ -51,6 +52,30 @@ class Data:
     @property
     def team(self) -> Team:
         return self.sharding.team if self.sharding else ALONE
+
+    @property
+    def promotion(self) -> InFloat64 | None:
+        """The handler under which the model runs in float64, if it has been promoted to that."""
+        return promotion_of(self.user_model)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether some site is computed in float32."""
+        dtypes = {site.place.dtype for site in self.survey.sites.values()}
+        return torch.float32 in dtypes and not self.promotion
+
+    @property
+    def can_be_promoted(self) -> bool:
+        return self.is_narrow and all(map(has_float64, self.survey.devices))
+
+    def promoted(self, guide: Program) -> Program:
+        """A guide that runs in float64 if the model has been promoted."""
+        return InFloat64()(guide) if self.promotion else guide
+
+    def demoted(self, value: Tensor) -> Tensor:
+        """A result of the model, in the dtype that it would have had with no promotion."""
+        promotion = self.promotion
+        return value.to(promotion.dtype) if promotion and value.is_floating_point() else value
 
     @property
     def recordable(self) -> bool:

@@ -24,6 +24,7 @@ from pyro_devguide.elbo.costs import AddedCost, Cost
 from pyro_devguide.elbo.estimators import relaxed_log_prob
 from pyro_devguide.elbo.run import Run, Site, is_partly_reparameterised
 from pyro_devguide.elbo.wrappers import is_masked, rewrapped, unwrapped
+from pyro_devguide.model.kinds import with_own_plates
 
 _MOST_SITES_IN_A_MESSAGE = 100
 
@@ -229,7 +230,9 @@ class Densities:
     def _check_shape(self, site: Site, shape: torch.Size) -> None:
         if self._validate and (shape or site["cond_indep_stack"]):
             site["log_prob"] = SimpleNamespace(shape=shape)  # All that Pyro's check looks at.
-            check_site_shape(site, self._run.program.max_plate_nesting)  # type: ignore[arg-type]
+            program = self._run.program
+            checked = with_own_plates(site) if program.options.get("plates_optional") else site
+            check_site_shape(checked, program.max_plate_nesting)  # type: ignore[arg-type]
 
 
 def _weighted(site: Site, term: Tensor) -> Tensor:

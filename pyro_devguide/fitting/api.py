@@ -5,32 +5,23 @@ from __future__ import annotations
 import functools
 import numbers
 import os
-import signal
-import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import pyro
 import torch
 from pyro.optim import PyroOptim
 
-from pyro_devguide.data.minibatch import source
 from pyro_devguide.errors import FitWarning
-from pyro_devguide.fitting.choice import trainer_for
 from pyro_devguide.fitting.loop import checkpoint
-from pyro_devguide.fitting.loop.progress import progress_bar
-from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.ownership import earlier_modules_set_aside
-from pyro_devguide.fitting.refine import Refine, Refinement
+from pyro_devguide.fitting.procedure import MAX_STEPS, Callback, Procedure
+from pyro_devguide.fitting.refine import Refine
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.parallel import ALONE, Sharding
-from pyro_devguide.rng import Streams
+from pyro_devguide.threads import exclusively
 
-MAX_STEPS = 50_000
-
-Callback = Callable[[Run], object]
 Saved = FitResult | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -76,7 +67,8 @@ def fit(
         shard: under ``torchrun``, the plate whose rows the ranks divide. Every rank makes the same
             call, with all the data, and gets the same result.
         callbacks: called as ``callback(run)`` after each block of steps; see ``Run``.
-        resume: a result, its state or its file, from a call with the same other arguments.
+        resume: a result, its state or its file, from a call with the same other arguments. If the
+            model or data have changed since, its guide serves only as a start.
         seed: reproduces the fit and its draws. ``None`` takes one from torch's generator.
         progress: whether to show a bar. By default, only on a terminal.
 
@@ -102,49 +94,27 @@ def fit(
     team = sharding.team if sharding else ALONE
     state, seed = team.first(lambda: _origin(resume, seed))
     plate = shard if plate is None and batch_size is not None else plate
-    streams = Streams(seed)
-
+    options = {"guide": guide, "elbo": elbo, "optimizer": optimizer, "particles": particles}
+    options |= {"batch_size": batch_size, "plate": plate, "row_args": row_args, "refine": refine}
+    options["progress"] = progress
+    procedure = Procedure(
+        model=model,
+        call=(args, dict(kwargs or {})),
+        steps=steps,
+        max_steps=max_steps,
+        sharding=sharding,
+        callbacks=callbacks,
+        state=state,
+        seed=seed,
+        **options,
+    )
+    again = functools.partial(fit, model, *args, kwargs=kwargs, shard=shard, **options)
     shared_store = pyro.settings.context(module_local_params=False)
-    with shared_store, earlier_modules_set_aside(), torch.enable_grad():
-        with streams("data"):
-            data = source(model, (args, dict(kwargs or {})), batch_size, plate, row_args, streams)
-        streams = Streams(seed, data.survey.devices)
-        if sharding is not None:
-            data.sharding = sharding
-            sharding.check_same(data.call)
-        # A fit that release 0.1 began goes on in the model's own coordinates.
-        noncentre = state is None or state["trainer"].get("noncentre", False)
-        with streams("guide"), team.together():
-            trainer = trainer_for(data, guide, elbo, particles, noncentre)
-        try:
-            trainer.agree()
-            if not trainer.parameters:
-                raise ValueError("There is nothing to fit: no continuous latent site or parameter.")
-            run = Run(trainer, optimizer, streams)
-            if state is not None:
-                run.load_state_dict(state)
-            given = {"guide": guide, "elbo": elbo, "steps": steps}
-            own = [name for name, option in given.items() if option is not None]
-            refinement = Refinement(run, refine, own)
-            limit = next(count for count in (steps, max_steps, MAX_STEPS) if count is not None)
-            with progress_bar(progress if team.leads else False, run.step, steps) as show:
-                callbacks = [show, *callbacks]
-                with _stopping_on_ctrl_c(run):
-                    if state is None:
-                        run.begin()
-                    run.train(limit, steps is None, callbacks)
-                run.finish()
-                posterior = refinement.conclude(callbacks, _stopping_on_ctrl_c(run))
-        finally:
-            trainer.close()
-
-    options = {"kwargs": kwargs, "guide": guide, "elbo": elbo, "optimizer": optimizer}
-    options |= {"particles": particles, "batch_size": batch_size, "plate": plate, "shard": shard}
-    options["refine"] = refine
-    again = functools.partial(fit, model, *args, row_args=row_args, progress=progress, **options)
-    if problems := posterior.diagnosis.problems:
-        warnings.warn(" ".join(problems), FitWarning, stacklevel=2)
-    return FitResult(run, posterior, functools.partial(_go_on, again))
+    with exclusively(), shared_store, earlier_modules_set_aside(), torch.enable_grad():
+        result = FitResult(*procedure.carry_out(), functools.partial(_go_on, again))
+    if result.problems:
+        warnings.warn(" ".join(result.problems), FitWarning, stacklevel=2)
+    return result
 
 
 def load_fit(
@@ -165,6 +135,9 @@ def load_fit(
     Returns:
         The result as it was saved.
 
+    Raises:
+        ValueError: If the model or the data are not those of the saved fit.
+
     Examples:
         >>> dg.fit(model, y).save("fit.pt")
         >>> dg.load_fit("fit.pt", model, y).reliable
@@ -184,30 +157,6 @@ def _origin(resume: Saved | None, seed: int | None) -> tuple[dict[str, Any] | No
         return None, int(torch.randint(2**62, (), device="cpu") if seed is None else seed)
     state = checkpoint.unpack(resume.state_dict() if isinstance(resume, FitResult) else resume)
     return state, state["seed"]
-
-
-@contextmanager
-def _stopping_on_ctrl_c(run: Run) -> Iterator[None]:
-    """Ctrl-C ends the run after its block, where the state is whole; a second one, at once."""
-
-    def handle(number: int, frame: object) -> None:
-        if run.stopped:
-            raise KeyboardInterrupt
-        run.stop()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    ours = in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if ours:
-        signal.signal(signal.SIGINT, handle)
-    try:
-        yield
-    except KeyboardInterrupt:
-        if run.team.size > 1:  # The ranks are now out of step.
-            raise
-        run.stop()
-    finally:
-        if ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _go_on(

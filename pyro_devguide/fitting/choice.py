@@ -14,6 +14,7 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer, is_plain_gaussian
 from pyro_devguide.fitting.loop.parameters import fresh
 from pyro_devguide.fitting.loop.trainer import GuideTrainer, Trainer, initialise
+from pyro_devguide.placement.promotion import unpromoted
 from pyro_devguide.posterior.padding import padded
 
 
@@ -23,7 +24,7 @@ def trainer_for(
     """Take ``fit``'s options, with ``guide`` a guide, a class of guides or ``None``."""
     make = None
     if isinstance(guide.func if isinstance(guide, functools.partial) else guide, type):
-        make, guide = guide, fresh(guide(data.user_model))
+        make, guide = guide, fresh(guide(unpromoted(data.user_model)))
     _check_sites(data, guide)
     if guide is None and not data.survey.names("continuous"):
         guide = _no_latent_sites

@@ -10,22 +10,29 @@ from typing import Literal, NamedTuple
 
 import torch
 from pyro.infer.autoguide import init_to_median
+from torch import Tensor
 
 from pyro_devguide.data.sources import Data
+from pyro_devguide.fitting.as_fitted import ChangedError
 from pyro_devguide.fitting.checks.chains import chain_problems
 from pyro_devguide.fitting.checks.guide import Diagnosis, diagnose
+from pyro_devguide.fitting.checks.modes import Landscape
 from pyro_devguide.fitting.gaussian import centring
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Gaussian
+from pyro_devguide.fitting.gaussian.modes import Findings, explore, weigh_peaks
 from pyro_devguide.fitting.gaussian.start import Search
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.fitting.precision import Precision
 from pyro_devguide.mcmc import Chains, Target
+from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.parallel import ALONE
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.padding import padded
 from pyro_devguide.posterior.stored import ChainSampler
+from pyro_devguide.posterior.watched import thinned, watched_owners
 
 Refine = bool | Literal["auto"]
 
@@ -38,8 +45,12 @@ class Posterior(NamedTuple):
     """Where a result's draws come from, and what is known of them."""
 
     sampler: Sampler
-    diagnosis: Diagnosis
+    elbo: float
+    pareto_k: float
+    problems: tuple[str, ...]
     converged: bool
+    divergences: int = 0
+    dropped_divergences: int = 0
 
 
 class Refinement:
@@ -49,15 +60,21 @@ class Refinement:
         own: those of the options ``guide``, ``elbo`` and ``steps`` that the user gave.
     """
 
-    def __init__(self, run: Run, refine: Refine, own: Collection[str]) -> None:
+    def __init__(
+        self, run: Run, refine: Refine, own: Collection[str], precision: Precision
+    ) -> None:
         self.run, self.trainer, self.forced = run, run.trainer, refine is True
+        self.precision = precision
         if refine is False:
             run.saved_chains = None
         self._first_step = run.step
+        self._landscapes: dict[bool, Landscape] = {}
+        self._searched: tuple[Gaussian, Findings] | None = None
         modest = self.trainer.elements <= _LARGEST_UNASKED and not run.optimiser.networks
         unfinished = run.saved_chains is not None and "steps" not in own
         asked = self.forced or unfinished or (refine == "auto" and modest and not own)
         obstacle = _obstacle(self.trainer.data)
+        self._may_search = obstacle is None and modest
         if obstacle is None and (asked or self._shares_density):
             obstacle = Target(self.density).obstacle()
         if self.forced and obstacle is not None:
@@ -90,62 +107,130 @@ class Refinement:
         run, sampler = self.run, self.trainer.publish()
         if run.step > self._first_step and self.trainer.model_parameters():
             run.saved_chains = None  # They were for other values of the parameters.
-        saved = run.saved_chains
+        saved, precision = run.saved_chains, self.precision
+        precision.check_guide(sampler)
         diagnosis = diagnose(run, self.remedy, self.may_sample or saved is not None)
-        if doubt := self.trainer.data.doubt:
-            diagnosis = diagnosis._replace(problems=(doubt, *diagnosis.problems))
-        failed = (diagnosis.problems or diagnosis.doubtful) and not diagnosis.cut
+        problems = self._guide_problems(sampler, diagnosis)
+        failed = (problems or diagnosis.doubtful) and not diagnosis.cut
         due = self.may_sample and (self.forced or failed or saved is not None)
+        of_guide = Posterior(sampler, *diagnosis[:2], (), run.schedule.converged)
         if saved is None and (not due or run.stopped):
-            return Posterior(sampler, diagnosis, run.schedule.converged)
+            return of_guide._replace(problems=self._explained(sampler, problems))
 
+        landscape = self._landscape(sampler, diagnosis, for_chains=True)
         chains = Chains(Target(self.density), run.streams)
         if saved is not None:
             chains.load_state_dict(saved)
+            if not (run.is_recognised or chains.fit_the_density()):
+                raise ChangedError(
+                    "The saved chains are not for this model and data: the density at their draws "
+                    "has changed. Pass the arguments of the original call, or fit again."
+                )
         with stoppable:
             if saved is None:
                 with run.streams("first points"):
-                    self._start(chains, sampler)
+                    self._start(chains, sampler, landscape and landscape.jumps(diagnosis.draws))  # type: ignore[arg-type]
             if due:
                 chains.renew()
                 run.sample(callbacks, chains)
         if not chains.count:
-            return Posterior(sampler, diagnosis._replace(problems=(_UNSAMPLED,)), False)
-        problems = chain_problems(chains, diagnosis.rival)
+            return of_guide._replace(problems=(_UNSAMPLED,), converged=False)
+        precision.check_chains(self.density, chains.points().flatten(0, 1), chains.strays)
+        problems = chain_problems(chains)
         if diagnosis.cut and problems:
             problems.insert(0, diagnosis.problems[0])
-        sampler = ChainSampler(sampler, chains.sites(), chains.outcomes()._asdict())
-        mixed = bool(chains.verdict().mixing.shortfall().max() <= 1)
-        return Posterior(sampler, diagnosis._replace(problems=tuple(problems)), mixed)
+        draws = thinned(chains.values().flatten(0, 1).T).T.cpu().double()
+        problems += landscape.problems(draws, of_guide=False) if landscape else []
+        problems += self._spacing_problems(draws)
+        values = {name: sampler.data.demoted(each) for name, each in chains.sites().items()}
+        sampler = ChainSampler(sampler, values, chains.outcomes()._asdict())
+        return of_guide._replace(
+            sampler=sampler,
+            problems=self._explained(sampler, problems),
+            converged=bool(chains.verdict().mixing.shortfall().max() <= 1),
+            divergences=int(chains.outcomes().diverging.sum()),
+            dropped_divergences=chains.plan.dropped_divergences,
+        )
 
-    def _start(self, chains: Chains, sampler: Sampler) -> None:
+    def _guide_problems(self, sampler: Sampler, diagnosis: Diagnosis) -> list[str]:
+        trainer, draws = self.trainer, diagnosis.draws
+        problems = [*filter(None, [trainer.data.doubt]), *diagnosis.problems]
+        if draws is None or not draws.shape[1] or diagnosis.cut:
+            return problems
+        if landscape := self._landscape(sampler, diagnosis, for_chains=False):
+            problems += landscape.problems(draws, of_guide=True)
+        coarse = self._spacing_problems(draws)
+        if isinstance(trainer, WhitenedTrainer) and not coarse:  # The guide's own parameters.
+            moments = trainer.moments(self.run.streams)
+            coarse = self.precision.spacing_problems(*moments, trainer.moment_sites())
+        return problems + coarse
+
+    def _spacing_problems(self, draws: Tensor) -> list[str]:
+        owners = watched_owners(self.trainer.data)
+        return self.precision.spacing_problems(draws.mean(0), draws.std(0), owners)
+
+    def _explained(self, sampler: Sampler, problems: Sequence[str]) -> tuple[str, ...]:
+        """With rounding first, if that may be behind the others."""
+        return *self.precision.problems(sampler, problems), *problems
+
+    def _landscape(
+        self, sampler: Sampler, diagnosis: Diagnosis, for_chains: bool
+    ) -> Landscape | None:
+        """The modes that matter: those in the chains' coordinates, if it is ``for_chains``."""
+        trainer, draws = self.trainer, diagnosis.draws
+        if draws is None or not draws.shape[1]:
+            return None
+        has_searched = isinstance(trainer, WhitenedTrainer) and (
+            self._shares_density or not for_chains
+        )
+        # Any other guide could be content at a poor mode, so it gets a search before it passes.
+        if not (has_searched or for_chains or (self._may_search and not diagnosis.problems)):
+            return None
+        if has_searched not in self._landscapes:
+            findings = trainer.findings if has_searched else self._search(sampler)[1]  # type: ignore[attr-defined]
+            with self.run.streams("modes"):
+                peaks = (
+                    trainer.peaks() if has_searched else weigh_peaks(self.density, findings.modes)
+                )  # type: ignore[attr-defined]
+            owners = watched_owners(trainer.data)
+            self._landscapes[has_searched] = Landscape.of(
+                peaks, findings.is_settled, draws, diagnosis.evidence, owners
+            )
+        return self._landscapes[has_searched]
+
+    def _start(self, chains: Chains, sampler: Sampler, modes: Modes | None) -> None:
         density = self.density
-        gaussian = self.trainer.gaussian if self._shares_density else self._near(sampler)  # type: ignore[attr-defined]
+        gaussian = self.trainer.gaussian if self._shares_density else self._search(sampler)[0]  # type: ignore[attr-defined]
         with torch.no_grad():
             points = gaussian.draw(gaussian.noise(_FIRST_POINTS))[0]
-        if density.coordinates is not None:
+        if modes is not None:  # Chains start in each, so that R-hat can object if jumps fail.
+            points = modes.draw(_FIRST_POINTS)
+        elif density.coordinates is not None:
             points = centring.recentre(density, points)
         values, gradients = density.value_and_grad(points)
         usable = values.isfinite() & gradients.isfinite().all(1)
         if usable.sum() < 2:
             self.run.fail()
-        # A guide's outliers would mislead the metric, and take a chain long to leave.
-        usable &= values >= values[usable].quantile(0.2, interpolation="lower")
-        chains.start(points[usable], gradients[usable])
+        if modes is None:  # A guide's outliers would mislead the metric, and take long to leave.
+            usable &= values >= values[usable].quantile(0.2, interpolation="lower")
+        chains.start(points[usable], gradients[usable], modes)
 
-    def _near(self, sampler: Sampler) -> Gaussian:
+    def _search(self, sampler: Sampler) -> tuple[Gaussian, Findings]:
         """A Gaussian in the chains' coordinates, searched for from a draw of another guide."""
-        density, data = self.density, self.density.data
-        with torch.no_grad():
-            drawn = sampler.draws(1, data.survey.names("continuous"))
-        guess = density.centred(density.unpacker.unconstrain(drawn, data.call))
-        gaussian = Gaussian(guess[0])
-        gaussian.move_to(gaussian.approximate(guess[0], torch.full_like(guess[0], 0.1)))
-        search = Search(density, gaussian, ALONE, 16)
-        if density.coordinates is not None:
-            guess = centring.choose_coordinates(density, search, guess)[None]
-        search.run(guess)
-        return gaussian
+        if self._searched is None:
+            density = self.density
+            with self.run.streams("search"):
+                guess = density.centred(
+                    density.unpacker.unconstrain(sampler.few_draws(1), density.data.call)
+                )
+                guess = guess.nan_to_num(0.0, 0.0, 0.0)
+                gaussian = Gaussian(guess[0])
+                gaussian.move_to(gaussian.approximate(guess[0], torch.full_like(guess[0], 0.1)))
+                search = Search(density, gaussian, ALONE, 16)
+                if density.coordinates is not None:
+                    guess = centring.choose_coordinates(density, search, guess)[None]
+                self._searched = gaussian, explore(search, torch.cat([guess, density.guesses[1:]]))
+        return self._searched
 
 
 def _obstacle(data: Data) -> str | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting import export, plots
+from pyro_devguide.fitting.as_fitted import AsFitted, ChangedError
 from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.fitting.loo import Loo, leave_one_out
 from pyro_devguide.fitting.loop import checkpoint
@@ -26,6 +27,7 @@ from pyro_devguide.posterior.likelihood import Likelihood
 from pyro_devguide.posterior.observations import observations
 from pyro_devguide.posterior.prediction import Prediction
 from pyro_devguide.posterior.stored import ChainSampler
+from pyro_devguide.threads import exclusively
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class FitResult:
-    """A fitted posterior. It is a value: later fits leave it alone, and it can be pickled.
+    """A fitted posterior. It is a value: later fits and changes leave it alone. It can be pickled.
 
     Attributes:
         method: where the draws come from: "variational" for the guide, or "mcmc" for chains.
@@ -45,8 +47,12 @@ class FitResult:
         converged: whether the guide had stopped changing or, after sampling, the chains had mixed.
         interrupted: whether Ctrl-C or a callback ended the fit.
         elbo: an estimate of the final ELBO, a lower bound on the log evidence.
-        pareto_k: the tail shape of the guide's importance weights. Below 0.7 it covers the
-            posterior near it. NaN if it could not be computed.
+        pareto_k: the tail shape of the guide's importance weights, as measured. Below 0.7 it
+            covers the posterior near it. NaN if it could not be computed.
+        divergences: how many of the chains' draws diverged.
+        dropped_divergences: how many did among draws that were thrown away, to tune again.
+        density_dtype: the dtype in which the model was computed. It is float64 for float32 data
+            where rounding would have changed the answer.
         problems: why the fit is not reliable, and what to try.
 
     Examples:
@@ -62,10 +68,18 @@ class FitResult:
         self.backend: str | None = run.backend
         self.converged: bool = posterior.converged
         self.interrupted: bool = run.stopped
-        self.elbo, self.pareto_k, self.problems, *_ = posterior.diagnosis
-        self._state, self._sampler, self._refit = run.state_dict(), posterior.sampler, refit
+        self.elbo, self.pareto_k, self.problems = (
+            posterior.elbo,
+            posterior.pareto_k,
+            posterior.problems,
+        )
+        self.divergences, self.dropped_divergences = posterior[-2:]
+        self.density_dtype: torch.dtype = run.trainer.data.survey.dtype
+        self._sampler, self._refit = posterior.sampler, refit
         self._streams, self._calls = run.streams, 0
         self._parameters = Snapshot(run.trainer.tensors())
+        self._as_fitted = AsFitted(self._sampler, run.fingerprint)
+        self._state = run.state_dict(self._as_fitted.fingerprint)
         self._noted: set[str] = set()  # Sites of which a prediction has warned.
 
     @property
@@ -79,10 +93,11 @@ class FitResult:
 
     def __repr__(self) -> str:
         guide = getattr(self.guide, "__name__", type(self.guide).__name__)
+        precision = ", density_dtype=float64" if self._sampler.data.promotion else ""
         return (
             f"FitResult(method={self.method}, guide={guide}, steps={self.steps}, "
             f"elbo={self.elbo:.6g}, converged={self.converged}, pareto_k={self.pareto_k:.2f}, "
-            f"reliable={self.reliable})"
+            f"reliable={self.reliable}{precision})"
         )
 
     def draws(
@@ -99,7 +114,7 @@ class FitResult:
             seed: Makes the draws repeatable.
         """
         names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
-        with self._drawing(count, seed):
+        with self._drawing(count, seed, self._sampler.runs_model(names)):
             return self._sampler.draws(count, names)
 
     def predictive(
@@ -211,7 +226,7 @@ class FitResult:
         for the labels.
         """
         names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
-        with self._drawing(1 if draws is None else draws, 0):
+        with self._drawing(1 if draws is None else draws, 0, self._sampler.runs_model(names)):
             return export.summary(self._sampler, names, draws, quantiles, coords, dims)
 
     def to_datatree(
@@ -247,6 +262,8 @@ class FitResult:
             steps=self.steps,
             elbo=self.elbo,
             pareto_k=self.pareto_k,
+            density_dtype=str(self.density_dtype).removeprefix("torch."),
+            dropped_divergences=self.dropped_divergences,
             converged=int(self.converged),  # netCDF has no booleans.
             reliable=int(self.reliable),
         )
@@ -260,8 +277,16 @@ class FitResult:
         self, *, steps: int | None = None, max_steps: int | None = None, **options: Any
     ) -> FitResult:
         """Train on: for exactly ``steps`` more, or until converged, within ``max_steps`` more."""
-        with self._parameters.store():
-            return self._refit(self._state, steps, max_steps, **options)
+        with exclusively():
+            with self._parameters.values():
+                changed = [change.name for change in self._as_fitted.material_changes()]
+            if changed:
+                raise ChangedError(
+                    f"{listed(changed)} changed after the fit. To go on with the old model and "
+                    "data, undo the change. To fit the new ones, call fit(..., resume=result)."
+                )
+            with self._parameters.store():
+                return self._refit(self._state, steps, max_steps, **options)
 
     def state_dict(self) -> dict[str, Any]:
         """What ``fit(resume=...)`` takes: CPU tensors and plain Python, with a version."""
@@ -285,13 +310,14 @@ class FitResult:
         return {name: each.vector() for name, each in found.items()}
 
     @contextmanager
-    def _drawing(self, count: int, seed: int | None) -> Iterator[None]:
+    def _drawing(self, count: int, seed: int | None, runs_model: bool = True) -> Iterator[None]:
         _check_count(count)
-        position = ("call", self._calls) if seed is None else ("seed", seed)
-        self._calls += seed is None
-        with self._parameters.values(), self._streams("draws", *position), torch.no_grad():
-            self._sampler.follow_model()
-            yield
+        with exclusively(), self._parameters.values(), torch.no_grad():
+            position = ("call", self._calls) if seed is None else ("seed", seed)
+            self._calls += seed is None
+            changes = self._as_fitted.material_changes() if runs_model else []
+            with self._as_fitted(changes), self._streams("draws", *position):
+                yield
 
 
 def _check_count(count: int) -> None:

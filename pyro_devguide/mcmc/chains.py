@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.mcmc.hamiltonian import Hamiltonian, Outcome
+from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
 from pyro_devguide.mcmc.mixing import Mixing, sd_errors, suspects
 from pyro_devguide.mcmc.target import Target
 from pyro_devguide.model.handlers import Values
+from pyro_devguide.posterior.vectorized import rounding_noise
 from pyro_devguide.rng import Streams
+from pyro_devguide.thresholds import THRESHOLDS
 
 CHAINS = 8
 
@@ -30,6 +33,7 @@ _MOST_STEPS = 512  # in a trajectory
 _WORK = 2**31  # Leapfrog steps, times the numbers that a run of the model holds.
 _LEAST_BUDGET, _LARGEST_BUDGET = 10_000, 400_000
 _MOST_RESTARTS = 4
+_MOST_NOTED = 64  # points of each kind at which something went wrong
 _HALF_TURN = 2.5  # A trajectory's longest time, in sds of the widest direction.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -51,6 +55,10 @@ class Plan:
     next_look: int = _FIRST_LOOK
     thinning: int = 1
     restarts: int = 0
+    dropped_divergences: int = 0
+    """Those among the draws that restarts have thrown away."""
+    overflowed: bool = False
+    """Whether a trajectory has met a density that is NaN by overflow."""
     finished: bool = False
 
 
@@ -64,21 +72,31 @@ class Verdict(NamedTuple):
 
 
 class Chains:
-    """Chains that `start` or `load_state_dict` puts in place."""
+    """Chains that `start` or `load_state_dict` puts in place.
+
+    Attributes:
+        modes: Those between which the chains jump, if any.
+        dropped: Some of the draws that diverged and were thrown away.
+        strays: Some of the points at which trajectories were lost.
+    """
 
     def __init__(self, target: Target, streams: Streams) -> None:
         self.target, self.density, self._streams = target, target.density, streams
         self.plan = Plan(budget=0)
+        self.modes: Modes | None = None
+        place = {"device": self.density.device, "dtype": self.density.dtype}
+        self.dropped = self.strays = torch.zeros(0, self.density.size, **place)  # type: ignore[call-overload]
         self._points: list[Tensor] = []  # Blocks, each of shape (draws, chains, size).
         self._forces: list[Tensor] = []
         self._outcomes: list[Outcome] = []
         self._sites: Values | None = None
         self._verdict: Verdict | None = None
 
-    def start(self, points: Tensor, gradients: Tensor) -> None:
+    def start(self, points: Tensor, gradients: Tensor, modes: Modes | None = None) -> None:
         """Take the first metric from some points with a density, and start at the first few."""
-        self.plan.budget = self._budget()
-        self._metric = fit_metric(points.cpu().double(), gradients.cpu().double()).to(points)
+        self.plan.budget, self.modes = self._budget(), modes
+        spread, slopes = self._within_modes(points.cpu().double()), gradients.cpu().double()
+        self._metric = fit_metric(spread, slopes).to(points)
         self._position = points[torch.arange(CHAINS, device=points.device) % len(points)]
 
     @property
@@ -129,11 +147,14 @@ class Chains:
         plan, kernel = self.plan, self._kernel
         with self._streams("chains", plan.transitions, torch_only=True):
             kernel.place(self._position, self._metric)
-            points, forces, outcomes = [], [], []
+            points, forces, outcomes, ends = [], [], [], []
             for _ in range(_TUNING_BLOCK if plan.windows else _SAMPLING_BLOCK):
                 outcomes.append(self._draw())
                 points.append(kernel.position)
-                forces += [kernel.force] * bool(plan.windows)
+                if plan.windows:
+                    forces.append(kernel.force)
+                else:
+                    ends.append(kernel.ends)
         outcome = Outcome._make(map(torch.stack, zip(*outcomes, strict=True)))
         self._position, self._sites, self._verdict = kernel.position, None, None
         self._points.append(torch.stack(points))
@@ -141,8 +162,8 @@ class Chains:
             self._forces.append(torch.stack(forces))
             self._tune(outcome)
         else:
-            self._outcomes.append(outcome)
-            self._review(outcome)
+            self._outcomes.append(self._examined(outcome, torch.stack(ends)))
+            self._review(self._outcomes[-1])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -153,6 +174,9 @@ class Chains:
             "points": self._points,
             "forces": self._forces,
             "outcomes": [outcome._asdict() for outcome in self._outcomes],
+            "modes": self.modes and list(self.modes),
+            "dropped": self.dropped,
+            "strays": self.strays,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -167,6 +191,18 @@ class Chains:
             Outcome(**{name: each.to(device) for name, each in block.items()})
             for block in state["outcomes"]
         ]
+        self.modes = Modes(*state["modes"]).to(self._position) if state.get("modes") else None
+        self.dropped = state.get("dropped", self.dropped).to(device, dtype)  # Not in format 2.
+        self.strays = state.get("strays", self.strays).to(device, dtype)
+
+    def fit_the_density(self) -> bool:
+        """Whether the density at some of the draws is still what it was when they were made."""
+        if not self.count:
+            return True
+        points, then = self.points()[:, -1], self.outcomes().lp[:, -1]
+        gaps = (self.density(points) - then).abs().cpu()
+        slack = THRESHOLDS.changed_density + 4 * rounding_noise(lambda: [self.density(points)])[0]
+        return bool((gaps <= slack.max()).all())
 
     @cached_property
     def _kernel(self) -> Hamiltonian:
@@ -182,6 +218,8 @@ class Chains:
             # Lengths that are spread evenly, so that no direction comes back to where it began.
             time = plan.duration * (0.25 + 0.75 * (plan.transitions * _GOLDEN % 1))
             steps = math.ceil(min(time / (0.75 * plan.step_size), self._longest()))
+            if self.modes is not None:
+                self._kernel.jump(self.modes)
             outcome = self._kernel.transition(plan.step_size, steps)
             diverged.append(outcome.diverging)
             plan.transitions, plan.steps = plan.transitions + 1, plan.steps + steps
@@ -210,10 +248,27 @@ class Chains:
     def _refit(self) -> None:
         points, forces = (torch.cat(each).cpu().double() for each in (self._points, self._forces))
         skipped = len(points) // 5
-        points, gradients = points[skipped:], self._metric.to(points).gradient(forces[skipped:])
+        gradients = self._metric.to(points).gradient(forces[skipped:])
+        points = self._within_modes(points[skipped:])
         metric = fit_metric(points.flatten(0, 1), gradients.flatten(0, 1))
         self._metric = metric.to(self._position)
         self.plan.duration = _HALF_TURN * max(widest_spread(metric.whiten(points)), 0.1)
+
+    def _within_modes(self, points: Tensor) -> Tensor:
+        """A trajectory stays in its mode, so the metric must not span the gaps between them."""
+        return points if self.modes is None else self.modes.to(points).deviations(points)
+
+    def _examined(self, outcome: Outcome, ends: Tensor) -> Outcome:
+        """Count trajectories that met no density as divergent, if overflow was the cause."""
+        left = outcome.left_support
+        if not (lost := left | outcome.diverging).any():
+            return outcome
+        self.strays = torch.cat([self.strays, ends[lost][:CHAINS]])[-_MOST_NOTED:]
+        # It takes a run of the model in Python, so one point speaks for the block.
+        if not (left.any() and self.target.overflows(ends[left][0])):
+            return outcome
+        self.plan.overflowed = True
+        return outcome._replace(diverging=lost, left_support=torch.zeros_like(left))
 
     def _review(self, outcome: Outcome) -> None:
         """Decide whether to go on, to stop, or to tune again and start afresh."""
@@ -249,5 +304,10 @@ class Chains:
     def _restart(self) -> None:
         plan = self.plan
         plan.windows, plan.next_look, plan.thinning = list(_WINDOWS[-2:]), _FIRST_LOOK, 1
-        plan.restarts += 1
+        diverged = self.points()[self.outcomes().diverging]
+        plan.restarts, plan.dropped_divergences = (
+            plan.restarts + 1,
+            plan.dropped_divergences + len(diverged),
+        )
+        self.dropped = torch.cat([self.dropped, diverged])[-_MOST_NOTED:]
         self._points, self._outcomes = [], []

@@ -12,10 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.mcmc.metric import Metric
 from pyro_devguide.mcmc.target import Target
+from pyro_devguide.thresholds import THRESHOLDS
 
-_DIVERGENCE = 1000.0  # nats of error in the energy
+# A chain gains so many nats once in 500 million trajectories, unless it has met a peak of rounding
+# noise, which it would never leave. Refusing errors of either sign keeps the balance.
+_IMPLAUSIBLE = 20.0
 
 
 class Phase(NamedTuple):
@@ -57,9 +61,10 @@ def leapfrog(value_and_grad: Callable, state: Sequence[Tensor]) -> Sequence[Tens
     force = metric.force(gradient)
     momentum = momentum + step / 2 * force
     error = momentum.square().sum(-1) / 2 - log_density - old.first_energy
-    lost, outside = old.lost | ~(error.abs() < _DIVERGENCE), ~(log_density > -torch.inf)
+    lost, outside = old.lost | ~(error.abs() < THRESHOLDS.divergence), ~(log_density > -torch.inf)
     # Where there is a density and no gradient, the chains miss a part of the posterior.
     error = torch.where(old.lost | outside, old.error, error.where(~error.isnan(), torch.inf))
+    position = torch.where(old.lost[:, None], old.position, position)  # It shows what went wrong.
     return position, momentum, force, log_density, error, lost
 
 
@@ -70,7 +75,7 @@ class Hamiltonian:
         rows, column = torch.zeros_like(points), torch.zeros_like(points[:, 0])
         fields = points, rows, rows, column, column, column > 0, column, column
         self._phase = Phase(*(field.clone() for field in fields))
-        self.metric = Metric.identity(points[0])
+        self.metric, self._density = Metric.identity(points[0]), target.density
         self._leapfrog = target.iteration(leapfrog, [*self._phase, *self.metric])
         self.place(points, self.metric)
 
@@ -86,6 +91,19 @@ class Hamiltonian:
         self.position, self.force = points.clone(), phase.force.clone()
         self.log_density = phase.log_density.clone()
 
+    @property
+    def ends(self) -> Tensor:
+        """Where the last trajectories ended, or where they were lost."""
+        return self._phase.position.clone()
+
+    def jump(self, modes: Modes) -> None:
+        """Offer each chain a move to another mode."""
+        points, log_jacobian = modes.propose(self.position)
+        log_density, gradient = self._density.value_and_grad(points)
+        gain = log_density.to(points) - self.log_density + log_jacobian
+        accepted = (torch.rand_like(gain).log() < gain) & gradient.isfinite().all(1)
+        self._accept(accepted, points, self.metric.force(gradient), log_density.to(points))
+
     def transition(self, step_size: float, steps: int) -> Outcome:
         phase = self._phase
         phase.position.copy_(self.position)
@@ -98,12 +116,10 @@ class Hamiltonian:
         phase.step_size.uniform_(step_size / 2, step_size)
         lost = ~self._leapfrog.advance(steps) | phase.lost
 
-        diverging = phase.error.abs() >= _DIVERGENCE
-        chance = phase.error.neg().exp().clamp(max=1) * ~diverging
+        diverging = phase.error.abs() >= THRESHOLDS.divergence
+        chance = phase.error.neg().exp().clamp(max=1) * (phase.error.abs() < _IMPLAUSIBLE)
         accepted = (torch.rand_like(chance) < chance) & ~lost
-        self.position = torch.where(accepted[:, None], phase.position, self.position)
-        self.force = torch.where(accepted[:, None], phase.force, self.force)
-        self.log_density = torch.where(accepted, phase.log_density, self.log_density)
+        self._accept(accepted, phase.position, phase.force, phase.log_density)
         return Outcome(
             lp=self.log_density,
             energy=torch.where(accepted, energy + phase.error, energy),
@@ -113,3 +129,8 @@ class Hamiltonian:
             step_size=phase.step_size.clone(),
             n_steps=torch.full_like(chance, steps, dtype=torch.long),
         )
+
+    def _accept(self, rows: Tensor, position: Tensor, force: Tensor, log_density: Tensor) -> None:
+        self.position = torch.where(rows[:, None], position, self.position)
+        self.force = torch.where(rows[:, None], force, self.force)
+        self.log_density = torch.where(rows, log_density, self.log_density)

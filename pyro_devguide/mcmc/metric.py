@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_devguide.placement.place import Place
+
 _RANK = 32
 _MOST_POINTS = 320  # of a long vector, so that the matrices stay small.
 
@@ -28,7 +30,7 @@ class Metric(NamedTuple):
         return cls(torch.ones_like(like), like.new_zeros(rank, len(like)), like.new_ones(rank))
 
     def to(self, like: Tensor) -> Metric:
-        return Metric._make(part.to(like) for part in self)
+        return Metric._make(map(Place.of(like).move, self))
 
     def velocity(self, momentum: Tensor) -> Tensor:
         return self.scale * self._stretched(momentum, self.stretch)

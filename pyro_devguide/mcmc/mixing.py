@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LARGEST_R_HAT = 1.01
-LEAST_ESS = 400
+from pyro_devguide.thresholds import THRESHOLDS
+
 _SUSPECTS = 4  # for each of seven scores
 
 
@@ -35,18 +35,27 @@ class Mixing(NamedTuple):
 
     def shortfall(self) -> np.ndarray:
         """About how many times as many draws each column needs. At most 1 is enough."""
-        agreement = (self.r_hat - 1) / (LARGEST_R_HAT - 1)
-        needed = np.maximum(agreement, LEAST_ESS / np.minimum(self.ess_bulk, self.ess_tail))
+        agreement = (self.r_hat - 1) / (THRESHOLDS.r_hat - 1)
+        needed = np.maximum(
+            agreement, THRESHOLDS.effective_draws / np.minimum(self.ess_bulk, self.ess_tail)
+        )
         return np.nan_to_num(needed, nan=np.inf, posinf=np.inf)
 
 
 def sd_errors(draws: np.ndarray) -> np.ndarray:
-    """The Monte Carlo error of each column's sd, as a share of it."""
+    """The Monte Carlo error of each column's sd, as a share of it.
+
+    It is half that of the mean of the squared deviations. ``arviz-stats`` has its own, which
+    before version 1.3.2 took the effective size of the values for that of their squares.
+    """
     from arviz_stats.base import array_stats
 
     columns = np.moveaxis(draws, -1, 0)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        return np.nan_to_num(array_stats.mcse(columns, method="sd") / columns.std((1, 2)))
+        deviations = columns - columns.mean((1, 2), keepdims=True)
+        squares = np.nan_to_num(deviations / deviations.std((1, 2), keepdims=True)) ** 2
+        sizes = array_stats.ess(np.ascontiguousarray(squares), method="mean")
+        return np.nan_to_num(squares.std((1, 2)) / np.sqrt(sizes) / 2)
 
 
 def suspects(draws: Tensor, effects: Tensor) -> Tensor:

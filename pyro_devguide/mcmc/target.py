@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 from torch.distributions import LogNormal
 
 from pyro_devguide.model.handlers import Values
+from pyro_devguide.model.overflow import overflows
 from pyro_devguide.model.supports import is_half_line
 from pyro_devguide.posterior.density import LogDensity
 from pyro_devguide.posterior.vectorized import Vectorized, chunks
+from pyro_devguide.thresholds import THRESHOLDS
 
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction
@@ -53,17 +58,21 @@ class Target:
         found = [self._sites(len(part), [part])[0] for part in parts]
         return dict(zip(self.names, map(torch.cat, zip(*found, strict=True)), strict=True))
 
-    def sd_limits(self) -> Tensor:
-        """For each value, the largest Monte Carlo error of its sd, as a share of it.
+    @torch.no_grad()
+    def overflows(self, point: Tensor) -> bool:
+        """Whether a point has no density because of overflow, and not because of a constraint."""
+        with poutine.block(), warnings.catch_warnings(action="ignore"):
+            return overflows(partial(self.density._run, point))
 
-        A scale often has no finite sd, and that of a log-normal site settles slowly.
-        """
+    def sd_limits(self) -> Tensor:
+        """For each value, the largest Monte Carlo error of its sd, as a share of it."""
         sites, layout = self.survey.sites, self.unpacker._layout
 
         def limit(name: str) -> float:
             if not is_half_line(layout.sites[name].support):
-                return 0.06
-            return 0.1 if issubclass(sites[name].family, LogNormal) else torch.inf
+                return THRESHOLDS.sd_error
+            is_log_normal = issubclass(sites[name].family, LogNormal)
+            return THRESHOLDS.log_normal_sd_error if is_log_normal else torch.inf
 
         sizes = torch.tensor([sites[name].shape.numel() for name in self.names], device="cpu")
         return torch.tensor([*map(limit, self.names)], device="cpu").repeat_interleave(sizes)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pyro.distributions import Delta, MaskedDistribution, Unit
 from pyro.distributions.torch_distribution import ExpandedDistribution
+from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch.distributions import Independent
 
 Kind = Literal[
@@ -43,3 +44,19 @@ def kind_of(site: Any) -> Kind:
         if site["fn"].support.is_discrete:
             return "discrete"
     return "continuous"
+
+
+def with_own_plates(site: Any) -> Any:
+    """A site as if it had a plate for each batch dimension of its value that lacks one.
+
+    Pyro's NUTS sums over those. A value that is broadcast, as a column against a row is, would
+    count many times, and still fails Pyro's check of shapes.
+    """
+    shape, frames = getattr(site["value"], "shape", ()), tuple(site["cond_indep_stack"])
+    batch = shape[: max(0, len(shape) - len(getattr(site["fn"], "event_shape", ())))]
+    own = tuple(
+        CondIndepStackFrame(f"dimension {dim}", dim, size, 0)
+        for dim, size in enumerate(batch, -len(batch))
+        if all(frame.dim != dim for frame in frames)
+    )
+    return {**site, "cond_indep_stack": frames + own}

@@ -200,5 +200,12 @@ class Survey:
         return tuple(dict.fromkeys(site.place.device for site in self.sites.values()))
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The widest among the sites' values."""
+        dtypes = {site.place.dtype for site in self.sites.values()}
+        floats = (dtype for dtype in dtypes if dtype.is_floating_point)
+        return max(floats, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype())
+
+    @property
     def plate_nesting(self) -> int:
         return max((-(plate.dim or 0) for plate in self.plates().values()), default=0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,14 +18,25 @@ from pyro_devguide._pyro import peel
 from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.place import Place, PlacementError, is_half, map_tensors, tensors_in
+from pyro_devguide.threads import exclusively
 
 REQUESTED = "requested"
 _UNUSUAL = (torch.float64, torch.float16, torch.bfloat16)
 _MISMATCH = re.compile(
     r"same device|same dtype|scalar type|expected device|dtype .* (match|got)", re.I
 )
-# The default dtype is process-wide: two threads must not restore each other's choice.
-_DEFAULT_DTYPE_LOCK = threading.RLock()
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Make this torch's default for a while. Two threads must not restore each other's choice."""
+    with exclusively():
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,7 @@ class Ambient:
         device, dtype = self.place.working
         with ExitStack() as stack:
             if dtype != torch.get_default_dtype():
-                stack.enter_context(_DEFAULT_DTYPE_LOCK)
-                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-                torch.set_default_dtype(dtype)
+                stack.enter_context(default_dtype(dtype))
             if device != torch.get_default_device():
                 stack.enter_context(device)
             yield

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Call, Program
+from pyro_devguide.model.arguments import named_arguments
 from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.model.survey import Survey
 from pyro_devguide.posterior.tables import group_sites
@@ -108,13 +106,8 @@ def overlap(extents: Sequence[Extent]) -> tuple[slice, ...]:
 
 def arrays_in(model: Program, call: Call) -> dict[str, Tensor]:
     """The tensors and numeric arrays among a call's arguments, by name."""
-    inner = peel(model)[1]
-    named: dict[Any, Any] = {**dict(enumerate(call[0])), **call[1]}
-    with suppress(TypeError, ValueError):  # It has no signature, or is about to refuse the call.
-        signature = inspect.signature(getattr(inner, "forward", inner))
-        named = signature.bind_partial(*call[0], **call[1]).arguments
     found: dict[str, Tensor] = {}
-    pending: list[tuple[str, Any]] = [(str(key), item) for key, item in named.items()]
+    pending: list[tuple[str, Any]] = list(named_arguments(model, call).items())
     visited: set[int] = set()
     while pending:
         name, item = pending.pop()

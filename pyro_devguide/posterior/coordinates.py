@@ -123,7 +123,7 @@ def standardise(entries: Entries, precision: Tensor, anchor: Tensor) -> tuple[Te
     return (entries.value - share * entries.loc - (1 - share) * anchor) / unit, unit
 
 
-def _location_and_scale(prior: Any) -> tuple[Tensor, Tensor] | None:
+def location_and_scale(prior: Any) -> tuple[Tensor, Tensor] | None:
     """Those of the unconstrained value. For a skewed family, a normal's that is near it."""
     if isinstance(prior, _LOCATION_SCALE):
         return prior.loc, prior.scale
@@ -143,7 +143,7 @@ def _size(prior: Any) -> Tensor | None:
     """What makes a funnel if it varies. A location that moves only makes a correlation."""
     if isinstance(prior, td.MultivariateNormal):
         return prior.scale_tril
-    found = _location_and_scale(prior)
+    found = location_and_scale(prior)
     return found and (found[1] if isinstance(prior, _LOCATION_SCALE) else found[0] + found[1])
 
 
@@ -152,7 +152,7 @@ def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> 
     if is_joint:
         loc, scale = prior.loc, prior.scale_tril.diagonal(0, -2, -1)
     else:
-        loc, scale = _location_and_scale(prior)  # type: ignore[misc]
+        loc, scale = location_and_scale(prior)  # type: ignore[misc]
     share = 1 / (1 + precision * scale.square())
     unit = scale * share.sqrt()
     own = (1 - share) * anchor + unit * free
@@ -173,7 +173,7 @@ def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Ent
         weighted = factor.T @ precision
         inner = weighted @ factor
     else:
-        loc, scale = (x.expand_as(free).reshape(-1) for x in _location_and_scale(prior) or ())
+        loc, scale = (x.expand_as(free).reshape(-1) for x in location_and_scale(prior) or ())
         weighted, colour = scale[:, None] * precision, partial(torch.mul, scale)
         inner = weighted * scale
     root = torch.linalg.cholesky(torch.eye(len(loc), dtype=loc.dtype, device=loc.device) + inner)

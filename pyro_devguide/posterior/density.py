@@ -27,6 +27,7 @@ from pyro_devguide.posterior.padding import padded
 from pyro_devguide.posterior.unpacker import Unpacker
 from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, Vectorized, elements_saved, voided
 from pyro_devguide.rng import Streams, borrowed_generators
+from pyro_devguide.threads import exclusively
 
 _MOST_CAPTURES = 8
 
@@ -39,7 +40,7 @@ class LogDensity:
     all their rows. It is ``-inf``, with a gradient of zero, wherever the model has no density.
 
     The model is captured once and need not broadcast. If it cannot be, it is run for each point,
-    after one `CaptureWarning`.
+    after one `CaptureWarning`. It can be copied, and pickled if the model can.
 
     Args:
         model: A Pyro model, called as ``model(*args, **kwargs)``.
@@ -70,6 +71,12 @@ class LogDensity:
         self._captures, self._warned = 0, False
         self._trace()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy captures the model anew, since recordings and native code stay in a process."""
+        model, (args, kwargs) = self._source
+        return _rebuilt, (type(self), model, args, kwargs)
+
+    @exclusively()
     def __call__(self, z: Tensor) -> Tensor:
         """Evaluate the density, by torch code that autograd can differentiate to any order.
 
@@ -86,6 +93,7 @@ class LogDensity:
             points.register_hook(lambda g: g if g is None else g.where(possible[:, None], 0))
         return values.where(possible, -math.inf).reshape(z.shape[:-1])
 
+    @exclusively()
     def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate the density and its gradient. On the CPU, repeated calls run as native code.
 
@@ -107,6 +115,7 @@ class LogDensity:
         values, gradients = values.where(possible, -math.inf), gradients.where(possible[:, None], 0)
         return values.reshape(z.shape[:-1]), gradients.reshape(z.shape)
 
+    @exclusively()
     def constrain(self, z: Tensor) -> dict[str, Tensor]:
         """Map points to the values of the continuous latent sites.
 
@@ -119,6 +128,7 @@ class LogDensity:
         values = self._unpacker.constrain(self._rows(z), self._data.call)
         return values if z.dim() == 2 else {name: value[0] for name, value in values.items()}
 
+    @exclusively()
     def unconstrain(self, sites: Mapping[str, Tensor | float]) -> Tensor:
         """Map the values of the continuous latent sites to points. It undoes `constrain`.
 
@@ -141,6 +151,7 @@ class LogDensity:
         self._runs = Vectorized(self._run, independent=False)
         self._elements += len(precision) ** 3
 
+    @exclusively()
     def _trace(self) -> None:
         """Run the model, to lay out its sites and to find what Python state it depends on."""
         model, call = self._source
@@ -258,6 +269,10 @@ class LogDensity:
     def _run(self, point: Tensor, *part: Tensor) -> Sequence[Tensor]:
         with self._data.bind(part) as call:
             return [self._at(point, call)]
+
+
+def _rebuilt(kind: Any, model: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return kind(model, *args, kwargs=kwargs)
 
 
 def _identities(names: Sequence[str]) -> list[int]:

@@ -6,15 +6,16 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.infer import infer_discrete
 from torch import Tensor
 
+from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Call, Program
-from pyro_devguide.capture.guards.reachable import guards_for
-from pyro_devguide.capture.guards.watch import Guards, torch_settings
 from pyro_devguide.data.sources import Data
+from pyro_devguide.guides import AutoGuide
 from pyro_devguide.model.handlers import Collect, Hold, Values
 from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.placement import placed_pair
@@ -22,7 +23,7 @@ from pyro_devguide.posterior.enumeration import default_elbo
 from pyro_devguide.posterior.replicating import Replicating
 from pyro_devguide.posterior.sweep import Sweep
 from pyro_devguide.posterior.vectorized import chunks, voided
-from pyro_devguide.posterior.watched import watched
+from pyro_devguide.posterior.watched import shared_sites, watched
 
 
 class Sampler:
@@ -35,10 +36,9 @@ class Sampler:
     def __init__(self, data: Data, guide: Program, elements: int) -> None:
         self.data, self.guide, self.elements = data, guide, elements
         self._sweeps: dict[Any, Sweep] = {}
-        self._guards: Guards | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sweeps": {}, "_guards": None}
+        return {**vars(self), "_sweeps": {}}
 
     def draws(self, count: int, names: Sequence[str]) -> Values:
         """Posterior draws of latent and deterministic sites."""
@@ -66,11 +66,23 @@ class Sampler:
             self._sweeps[key] = Sweep(self.data, self.guide, run)
         return self._sweeps[key].gather(count, names, self.elements, latent)
 
-    def follow_model(self) -> None:
-        """Forget the recordings if the Python state that the model reaches has changed."""
-        if self._guards is None or self._guards.broken():
-            roots = {"the model": self.data.user_model, "an argument": self.data.call}
-            self._sweeps, self._guards = {}, guards_for(roots, bool, torch_settings)[0]
+    @torch.no_grad()
+    def few_draws(self, count: int) -> Values:
+        """Draws of the latent sites that all rows share, too few to be worth a recording."""
+        guide = placed_pair(self.data.model, self.guide)[1]
+        with poutine.block(), pyro.validation_enabled(False):
+            runs = [self._latent(guide, self.data.call) for _ in range(count)]
+        names = [name for name in shared_sites(self.data) if all(name in run for run in runs)]
+        return {name: torch.stack([run[name] for run in runs]) for name in names}
+
+    def runs_model(self, names: Sequence[str]) -> bool:
+        """Whether `draws` of these sites can depend on anything but the guide's parameters."""
+        guide, sites = peel(self.guide)[1], self.data.survey.sites
+        is_closed = isinstance(guide, AutoGuide) and not guide._needs_model()
+        return not is_closed or any(sites[name].kind != "continuous" for name in names)
+
+    def forget_recordings(self) -> None:
+        self._sweeps = {}
 
     @torch.no_grad()
     def weigh(self, count: int) -> tuple[Tensor, Tensor]:

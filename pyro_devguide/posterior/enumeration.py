@@ -19,7 +19,15 @@ from pyro_devguide.posterior import log_einsum
 def default_elbo(survey: Survey, particles: int = 1) -> Any:
     if survey.names("enumerated"):
         return _Enumerating(num_particles=particles, max_plate_nesting=survey.plate_nesting)
-    return SurrogateELBO(num_particles=particles)
+    # A score function's gradient does rely on the plates.
+    return (SurrogateELBO if survey.names("discrete") else _Summing)(num_particles=particles)
+
+
+class _Summing(SurrogateELBO):
+    """Like Pyro's NUTS, it sums a site's terms whether or not plates declare their dimensions."""
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"plates_optional": True}
 
 
 class _Enumerating(TraceEnum_ELBO):

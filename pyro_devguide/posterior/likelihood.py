@@ -39,7 +39,7 @@ class Likelihood:
                 some = {name: given[name][start : start + size] for name in names}
             for name, value in self._score(some, size).items():
                 if not start:
-                    found[name] = value.new_empty(count, *value.shape[1:])
+                    found[name] = self.data.demoted(value[:0]).new_empty(count, *value.shape[1:])
                 found[name][start : start + size] = value
             start += size
         return found

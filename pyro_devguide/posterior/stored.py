@@ -38,6 +38,12 @@ class ChainSampler(Sampler):
         passes = [torch.randperm(total, device="cpu") for _ in range(-(-count // total))]
         return self.at(torch.cat(passes)[:count], names)
 
+    def few_draws(self, count: int) -> Values:
+        return self.draws(count, list(self.values))
+
+    def runs_model(self, names: Sequence[str]) -> bool:
+        return any(name not in self.values for name in names)
+
     def rows(self, count: int | None) -> Tensor:
         """About ``count`` evenly spaced draws, chain after chain. At most, and by default, all."""
         each = self.length if count is None else min(-(-count // self.chains), self.length)

@@ -73,8 +73,8 @@ class Sweep:
                 for name, value in values.items():
                     if name not in whole:
                         shape = full_shape(sites[name], self.data, value.shape[1:])
-                        whole[name] = value.new_empty(count, *shape)
-                    whole[name][draws][self._rows(name, part, value)] = value
+                        whole[name] = self.data.demoted(value[:0]).new_empty(count, *shape)
+                    whole[name][draws][self._rows(name, part, value)] = value.to(whole[name])
                 if not has_rows:
                     break
             start += size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import pyro
@@ -10,6 +11,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.capture import Uncapturable
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID
@@ -120,7 +122,7 @@ class Vectorized:
             from pyro_devguide.capture.function import CapturedFunction
         except Exception as error:
             raise Uncapturable(excuse(error)) from error
-        with torch.set_grad_enabled(not self.independent):
+        with torch.set_grad_enabled(not self.independent), _pyro.plain_safe_log():
             function = CapturedFunction.record(self._quietly, *examples)
         if function.graph.written:
             raise Uncapturable("it changes a tensor from outside in place")
@@ -168,3 +170,11 @@ def chunks(count: int, elements: int) -> list[int]:
     """Split ``count`` draws of ``elements`` numbers each into batches of bounded memory."""
     size = max(1, CHUNK_ELEMENTS // elements)
     return [min(size, count - start) for start in range(0, count, size)]
+
+
+def rounding_noise(compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """About how far rounding moves each entry of some results, on the CPU."""
+    from pyro_devguide.capture.rounding import rounding_errors
+
+    trials = islice(rounding_errors(compute, ulps=0.5), 2)
+    return list(map(torch.maximum, *trials))

@@ -17,7 +17,7 @@ _WATCHED = 2048  # latent values whose moments the checks follow
 
 def watched(data: Data, values: Mapping[str, Tensor]) -> Tensor:
     """An even selection of the values of the latent sites that all rows share, as a vector."""
-    parts = [values[name].reshape(-1) for name in _shared_sites(data) if name in values]
+    parts = [values[name].reshape(-1) for name in shared_sites(data) if name in values]
     if not parts:
         return torch.zeros(0)
     dtype = torch.float64 if parts[0].dtype == torch.float64 else torch.float32
@@ -26,7 +26,7 @@ def watched(data: Data, values: Mapping[str, Tensor]) -> Tensor:
 
 def watched_owners(data: Data) -> np.ndarray:
     """The site of each of the `watched` values."""
-    return thinned(data.survey.owners(_shared_sites(data)))
+    return thinned(data.survey.owners(shared_sites(data)))
 
 
 def thinned(rows: Any) -> Any:
@@ -34,6 +34,7 @@ def thinned(rows: Any) -> Any:
     return rows[:: math.ceil(len(rows) / _WATCHED) or 1]
 
 
-def _shared_sites(data: Data) -> list[str]:
+def shared_sites(data: Data) -> list[str]:
+    """The guide's sites that all rows share."""
     names = data.survey.names("continuous", "discrete")
     return [name for name in names if not data.survey.sites[name].is_inside(data.row_plates)]

@@ -51,6 +51,8 @@ def run(config: Config, resume: bool = False, overwrite: bool = False, team: Tea
     else:
         k = shown(result.pareto_k)
         print(f"\n{result.steps:,} steps in {seconds:.1f} s, {state}; Pareto k {k}")
+    if result.density_dtype.itemsize > getattr(torch, config.dtype).itemsize:
+        print(f"The density was computed in float64, where {config.dtype} would have rounded it.")
     if experiment.survey.parameters:
         print(f"Point estimates of the model's parameters: {config.folder / folder.PARAMETERS}")
     print(f"Report: {config.folder / folder.REPORT}", flush=True)

@@ -1,7 +1,6 @@
 """Loading: from a config to everything that a fit needs, checked against the model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.model.survey import Survey
 from pyro_devguide.placement import placed
+from pyro_devguide.placement.ambient import default_dtype
 from pyro_devguide.runner import components, usercode
 from pyro_devguide.runner.data.arguments import Data, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
@@ -54,7 +54,8 @@ def load_experiment(config: Config) -> Experiment:
     device = components.choose_device(config.device, dtype)
     usercode.forget_files()
     pyro.set_rng_seed(config.seed)
-    with _default_dtype(torch.promote_types(dtype, torch.float32)):
+    # For the networks and constants that a model's file creates as it is imported.
+    with default_dtype(torch.promote_types(dtype, torch.float32)):
         model, model_file = components.build_model(config.model, device, dtype)
         parameters = Parameters(model)
         data = load_data(config.data, parameters, dtype)
@@ -93,17 +94,6 @@ def load_experiment(config: Config) -> Experiment:
         data.codings,
         data.kept,
     )
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """For the networks and constants that a model's file creates as it is imported."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def _settle_arguments(

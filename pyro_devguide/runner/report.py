@@ -155,6 +155,7 @@ def _facts(diagnostics: Mapping[str, Any]) -> str:
         "converged": "Converged",
         "pareto_k": "Pareto k (good below 0.7)",
         "elbo": "ELBO",
+        "density_dtype": "Computed in",
         "steps": "Steps",
         "seconds": "Seconds",
     }

@@ -11,6 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_site_shape
 from torch.distributions import constraints
 
+from pyro_devguide.model.kinds import with_own_plates
 from pyro_devguide.model.survey import Survey
 from pyro_devguide.runner.integers import COUNT_FROM_ZERO
 from pyro_devguide.runner.messages import RunError, quoted
@@ -63,4 +64,4 @@ def _score(msg: Any) -> None:
             * from_one
         ) from None
     if pyro.poutine.util.is_validation_enabled():
-        check_site_shape({**msg, "log_prob": log_prob}, math.inf)  # type: ignore[arg-type]
+        check_site_shape({**with_own_plates(msg), "log_prob": log_prob}, math.inf)  # type: ignore[arg-type]

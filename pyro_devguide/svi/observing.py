@@ -138,7 +138,7 @@ class Observation:
             return None
         expected = self.recording.loss.detach()
         eps = agreement.precision([expected.dtype, torch.get_default_dtype()])
-        agrees = agreement.agree(lambda: [seen.recording.loss], [expected], [], eps, loss=0)
+        agrees = agreement.agree([seen.recording.loss], [expected], eps, loss=0)
         return seen if agrees else None
 
     def _pinned(self, variables: Variables) -> set[int]:

@@ -102,15 +102,6 @@ def test_modes_that_swap_labels_are_named_as_that():
         dg.fit(model, torch.randn(20, 2).add(torch.tensor([2.0, 9.0])).flatten(), refine=False)
 
 
-def test_other_modes_outlast_the_chains():
-    def model(y):
-        x = pyro.sample("x", dist.Normal(0.0, 3.0))
-        pyro.sample("y", dist.Normal((x + 1) * (x - 3), 0.2), obs=y)
-
-    with pytest.warns(dg.FitWarning, match="several modes, which differ in 'x'"):
-        assert dg.fit(model, torch.tensor(0.0)).method == "mcmc"
-
-
 @pytest.mark.slow
 def test_a_flow_trains_until_it_stops_gaining():
     result = quiet_fit(schools, *SCHOOLS, guide=dg.AutoIAFNormal)

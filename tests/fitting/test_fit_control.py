@@ -154,7 +154,7 @@ def test_early_end_returns_the_fit_so_far(how):
 def test_save_and_load(tmp_path):
     result, path = dg.fit(regression, X, Y), tmp_path / "fit.pt"
     result.save(path)
-    assert torch.load(path, weights_only=True)["version"] == 1
+    assert torch.load(path, weights_only=True)["version"] == 3
     pyro.clear_param_store()
     loaded = dg.load_fit(path, regression, X, Y)
     assert (loaded.steps, loaded.converged) == (result.steps, True)

@@ -53,7 +53,7 @@ def test_the_summary_and_the_tree_have_the_chains(result):
 
 def test_a_saved_result_keeps_its_chains(result, tmp_path):
     result.save(path := tmp_path / "fit.pt")
-    assert torch.load(path, weights_only=True)["version"] == 2
+    assert torch.load(path, weights_only=True)["version"] == 3
     loaded = dg.load_fit(path, schools, *SCHOOLS)
     assert (loaded.method, loaded.reliable) == ("mcmc", True)
     torch.testing.assert_close(loaded.draws(9, seed=1), result.draws(9, seed=1))

@@ -26,7 +26,15 @@ import torch
 
 from pyro_devguide.capture.guards import contents
 from pyro_devguide.capture.guards.parts import Peephole
-from pyro_devguide.capture.guards.watch import MISSING, Gauge, Guards, Slot, attribute, same
+from pyro_devguide.capture.guards.watch import (
+    MISSING,
+    Gauge,
+    Guards,
+    Slot,
+    attribute,
+    class_attribute,
+    same,
+)
 from pyro_devguide.capture.record.frames import is_library
 
 _LEAVES = (
@@ -65,7 +73,7 @@ class ReachableState:
 
     ``watched`` must stay the same between steps. ``generators`` may move between steps, but not
     during one. ``unseen`` says why something in reach cannot be watched at all. ``routes`` counts,
-    by id, the references that lead to each object.
+    by id, the references that lead to each object. ``tensors`` has each tensor's name, by its id.
     """
 
     def __init__(self, roots: Mapping[str, Any], opaque: tuple[type, ...] = ()) -> None:
@@ -73,6 +81,7 @@ class ReachableState:
         self.generators: list[Gauge] = []
         self.unseen: str | None = None
         self.routes: Counter[int] = Counter()
+        self.tensors: dict[int, tuple[str, torch.Tensor]] = {}
         self._opaque = (*_LEAVES, *opaque)
         self._seen: dict[int, Any] = {}
         self._mentioned: set[str] = set()
@@ -83,6 +92,8 @@ class ReachableState:
         while self._queue:
             item, name, users = self._queue.popleft()
             if isinstance(item, self._opaque):
+                if isinstance(item, torch.Tensor):
+                    self.tensors.setdefault(id(item), (name, item))
                 continue
             self.routes[id(item)] += 1
             if id(item) not in self._seen:
@@ -170,7 +181,7 @@ class ReachableState:
                     self._when_mentioned(key, (attribute, item, key, f"{name}.{key}", base in ours))
 
     def _namespace(self, state: Any, keys: Iterable[str], name: str, inherited: frozenset) -> None:
-        read = dict.get if isinstance(state, dict) else types.MappingProxyType.get
+        read = class_attribute if isinstance(state, type) else dict.get
         self._when_mentioned("*", (_size, state, None, f"the attributes of {name}", False))
         for key in list(keys):
             if key in inherited:
@@ -191,7 +202,7 @@ class ReachableState:
                 special = {k for k, v in vars(base).items() if k[:2] == "__" and callable(v)}
                 keys = {k for k in vars(base) if k[:2] != "__"} | special - _NEVER_IN_A_STEP
                 inherited = _library_names(kind) | special
-                self._namespace(vars(base), keys, base.__name__, inherited)
+                self._namespace(base, keys, base.__name__, inherited)
 
     def _function(self, function: types.FunctionType) -> None:
         users = not is_library(function.__globals__.get("__name__"))
@@ -254,7 +265,7 @@ class _Same(list):
 
 
 def _size(holder: Any, _: None) -> int:
-    return len(holder)
+    return len(vars(holder) if isinstance(holder, type) else holder)
 
 
 def _label(key: Any) -> str:

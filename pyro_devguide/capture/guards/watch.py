@@ -68,6 +68,10 @@ def attribute(holder: Any, key: str) -> Any:
         return MISSING
 
 
+def class_attribute(kind: type, key: str) -> Any:
+    return vars(kind).get(key, MISSING)
+
+
 WRITERS: dict[Callable, Callable] = {dict.get: dict.__setitem__, attribute: setattr}
 """How to put another object in a slot, by the way that it is read."""
 

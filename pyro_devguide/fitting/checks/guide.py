@@ -12,30 +12,32 @@ from torch import Tensor
 
 from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.checks import weights
-from pyro_devguide.fitting.checks.modes import Rival
 from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.posterior.watched import watched_owners
+from pyro_devguide.thresholds import THRESHOLDS
 
-_LARGEST_CORRECTION = 0.2  # posterior sds
-_NOTABLE_CORRECTION, _NOTABLE_K = 0.06, 0.5
 _ENOUGH_DRAWS = 2000  # to say anything of tails
 _FIRST_DRAWS = 512
-_MILD = 3.0  # nats, from the median log weight to the largest
 
 Weighed = tuple[Tensor, Tensor]
 
 
 class Diagnosis(NamedTuple):
+    """What importance sampling says of a guide."""
+
     elbo: float
     pareto_k: float
     problems: tuple[str, ...]
     doubtful: bool = False
     """Whether a check came so near to failing that chains are worth their time."""
-    rival: Rival | None = None
     cut: bool = False
     """Whether some site's gradient is cut."""
+    draws: Tensor | None = None
+    """The watched values of the draws that were weighed."""
+    evidence: float = math.nan
+    """The log of the posterior mass that the guide covers."""
 
 
 def diagnose(run: Run, remedy: str, chains_follow: bool) -> Diagnosis:
@@ -85,14 +87,16 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
     sd = (usable - mean).square().mean(0).sqrt()
     standard, elbo = (usable - mean) / sd, float(log_weights.mean())
     smoothed, k = weights.smooth(log_weights)
+    evidence = float(log_weights.logsumexp(0)) - math.log(len(finite))
     limit, correction = weights.largest_k(len(usable)), 0.0
-    is_mild = log_weights.max() - log_weights.median() < _MILD
-    samples, doubtful = [(smoothed, standard)], k > _NOTABLE_K and trainer.is_noncentred
-    if (k <= limit or is_mild) and (wide := _wider(run, len(usable))) is not None:
+    is_covered = k <= limit
+    is_mild = log_weights.max() - log_weights.median() < THRESHOLDS.mild_weights
+    samples, doubtful = [(smoothed, standard)], k > THRESHOLDS.notable_k and trainer.is_noncentred
+    if (is_covered or is_mild) and (wide := _wider(run, len(usable))) is not None:
         smoothed, wide_k = weights.smooth(wide[0])
         samples.append((smoothed, (wide[1] - mean) / sd))
         # The shape ignores scale, so a slight skew looks like a heavy tail. Wider draws cover it.
-        k = max(wide_k, 0.0) if k > limit else k
+        is_covered |= wide_k <= limit
 
     def blamed(columns: list[int]) -> str:
         return listed([*sites[columns]] or trainer.data.local_sites())
@@ -105,7 +109,7 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
         )
     elif not survey.names("continuous", "discrete"):
         k = 0.0  # There is nothing to approximate.
-    elif k > limit:
+    elif not is_covered:
         heaviest = standard[log_weights.topk(len(usable) // 20 + 1).indices]
         problems.append(
             f"The guide misses part of the posterior, most of all in "
@@ -115,20 +119,20 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
     elif len(sites):
         each = torch.stack([weights.corrections(*sample) for sample in samples]).amax(0)
         each = each * (usable != usable[0]).any(0)
-        if (correction := float(each.max())) > _LARGEST_CORRECTION:
-            worst = each.argsort(descending=True)[: (each > _LARGEST_CORRECTION).sum()]
+        if (correction := float(each.max())) > THRESHOLDS.correction:
+            worst = each.argsort(descending=True)[: (each > THRESHOLDS.correction).sum()]
             problems.append(
                 f"The posterior's shape is not the guide's: a mean or sd of "
                 f"{blamed(worst.tolist())} is off by at least {correction:.2f} sd. {remedy}"
             )
-    if (invalid := 1 - float(finite.double().mean())) > 0.005:
+    if (invalid := 1 - float(finite.double().mean())) > THRESHOLDS.impossible_share:
         outside = ((values[~finite] - mean) / sd).nan_to_num(0.0)
         problems.append(
             f"The model has no density at {invalid:.0%} of the guide's draws, for their values of "
             f"{blamed(weights.oddest(outside))}. Give priors whose support the model can use."
         )
     problems += _angle_problems(run, sites, usable)
-    doubtful |= correction > _NOTABLE_CORRECTION
+    doubtful |= correction > THRESHOLDS.notable_correction
     with run.streams("gradients"):
         cut = trainer.cut_sites() if problems or doubtful else []
     if cut:  # It explains the other problems.
@@ -137,11 +141,7 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
             "a way that autograd does not see, so the fit ignores that part. Compute it with "
             "smooth torch operations, without .item(), .detach(), NumPy or rounding."
         ]
-    rival = None
-    if len(sites) and (found := trainer.rival_mode(elbo)) is not None:
-        rival = Rival.of(found[1], usable, sites, elbo - found[0])
-        problems.append(rival.problem)
-    return Diagnosis(elbo, k, tuple(problems), doubtful, rival, bool(cut))
+    return Diagnosis(elbo, k, tuple(problems), doubtful, bool(cut), usable, evidence)
 
 
 def _wider(run: Run, count: int) -> Weighed | None:

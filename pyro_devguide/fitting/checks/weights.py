@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_devguide.thresholds import THRESHOLDS
+
 _LEAST_DRAWS = 25
-_EQUAL = 0.02  # nats
 _ROUNDING = 0.5  # nats. Within this range, ties come from rounding and not from underflow.
 
 
 def largest_k(count: int) -> float:
     """The Pareto k up to which so many draws can be trusted (Vehtari et al., 2024)."""
-    return min(1 - 1 / math.log10(max(count, 10)), 0.7)
+    return min(1 - 1 / math.log10(max(count, 10)), THRESHOLDS.pareto_k)
 
 
 def smooth(log_weights: Tensor) -> tuple[Tensor, float]:
@@ -27,7 +28,7 @@ def smooth(log_weights: Tensor) -> tuple[Tensor, float]:
     if len(raw) < _LEAST_DRAWS:
         return raw, math.inf
     # The shape ignores scale, so it would read a heavy tail into an exact fit's rounding errors.
-    if (excess := float(log_weights.max() - log_weights.median())) < _EQUAL:
+    if (excess := float(log_weights.max() - log_weights.median())) < THRESHOLDS.equal_weights:
         return raw, 0.0
     try:
         with np.errstate(all="ignore"):

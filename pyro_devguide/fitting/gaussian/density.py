@@ -7,7 +7,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from pyro import poutine
@@ -15,14 +15,18 @@ from pyro.infer.autoguide.initialization import init_to_sample
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
+from pyro_devguide.capture.strict import excuse
 from pyro_devguide.data.sources import Data, Part
 from pyro_devguide.errors import INVALID
 from pyro_devguide.model.handlers import Collect
-from pyro_devguide.placement.choice import Request
+from pyro_devguide.parallel import ALONE, Team
+from pyro_devguide.placement.choice import FAULTS, Request
+from pyro_devguide.placement.promotion import InFloat64
 from pyro_devguide.posterior.coordinates import Coordinates
 from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.posterior.prior_points import PriorPoints
 from pyro_devguide.posterior.unpacker import Unpacker
-from pyro_devguide.posterior.vectorized import Vectorized, elements_saved, voided
+from pyro_devguide.posterior.vectorized import Vectorized, elements_saved, rounding_noise, voided
 from pyro_devguide.posterior.watched import watched
 from pyro_devguide.rng import private_rng
 
@@ -43,6 +47,7 @@ class TrainingDensity(LogDensity):
     def __init__(
         self, data: Data, request: Request, init: Program, noncentre: bool = False
     ) -> None:
+        request = request._replace(dtype=torch.float64) if data.promotion else request
         self._lay_out(data, request, init)
         self.data, self.unpacker, self._watched = data, self._unpacker, 0
         if noncentre:
@@ -57,9 +62,42 @@ class TrainingDensity(LogDensity):
         """Eight points to search from, the most promising first."""
         self.elements = self._elements = self.size + self._validate()
 
+    def __copy__(self) -> TrainingDensity:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     @property
     def recordable(self) -> bool:
         return self._runs.recordable
+
+    @property
+    def cost(self) -> int:
+        """About how many numbers a call holds for each point."""
+        return self.elements * len(self.sample)
+
+    @cached_property
+    def precise(self) -> TrainingDensity:
+        """The same density in float64, or else this one if that is no wider or cannot be had.
+
+        It is recorded anew, as torch's clamps are constants that follow the dtype.
+        """
+        if not (self.data.can_be_promoted and self.data.recordable):
+            return self
+        wide = copy.copy(self)
+        wide._programs = InFloat64()(self._programs[0]), InFloat64()(self._programs[1])
+        wide._runs = Vectorized(wide._run, independent=False, recordable=self.recordable)
+        wide.dtype = torch.float64
+        try:
+            wide.values(self.guesses[:1])
+        except FAULTS as error:  # The model may hand its tensors to code that insists on float32.
+            excuse(error)
+            return self
+        return wide
+
+    @cached_property
+    def prior_points(self) -> PriorPoints:
+        return PriorPoints(self.unpacker, self.data.call)
 
     def share(self) -> TrainingDensity:
         """The same on this rank's rows. Calling it gives a term, which the ranks must add up."""
@@ -81,20 +119,35 @@ class TrainingDensity(LogDensity):
             return points
         return points * ~self.unpacker.mask(self.coordinates.scaled)
 
-    def on_part(self, points: Tensor, part: Sequence[Tensor]) -> Tensor:
-        """Each row's density, or NaN if it has none."""
-        return self._on_part(points, part)[0]
+    @torch.no_grad()
+    def values(self, points: Tensor) -> Tensor:
+        """Like calling it, but with no gradient, and so in native code where that pays."""
+        points = points.to(self.dtype)
+        (values,) = self._summed(lambda part: self._with_watched(points, part)[:1])
+        return values.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def with_watched(
-        self, points: Tensor, part: Sequence[Tensor], calls_to_come: int = 0
-    ) -> list[Tensor]:
-        """`on_part` without gradients, and each row's watched values."""
+    @torch.no_grad()
+    def rounding_noise(self, points: Tensor) -> Tensor:
+        """About how far rounding moves the density at each row, on the CPU."""
+        return rounding_noise(lambda: [self(points)])[0]
 
-        def evaluate(rows: Tensor) -> list[Tensor]:
-            (log_p, values), valid = self._runs.values(rows, part, self._elements, calls_to_come)
-            return [voided(log_p, valid), values]
+    def on_all_rows(self, points: Tensor, calls_to_come: int = 0) -> tuple[Tensor, Tensor]:
+        """Each row's density on all the data or NaN, and its watched values, on the CPU."""
+        total = torch.zeros(len(points), dtype=torch.float64, device="cpu")
+        for weight, part in self.data.parts():
+            log_p, values = self._with_watched(points, part, calls_to_come)
+            total += weight * log_p.cpu().double()
+        return total, values.cpu().double()
 
-        return self._in_chunks(evaluate, points, [(), (self._watched,)])
+    @torch.enable_grad()
+    def slope_on_all_rows(self, points: Tensor, team: Team = ALONE) -> Tensor:
+        """The mean gradient at the rows of ``points``. A ``team`` divides the parts of the data."""
+        points = points.detach().requires_grad_()
+        total = torch.zeros_like(points[0])
+        for weight, part in itertools.islice(self.data.parts(), team.rank, None, team.size):
+            (log_p,) = self._on_part(points, part)
+            total += weight * torch.autograd.grad(log_p.mean(), points)[0].sum(0)
+        return team.total(total)
 
     def in_step(self, points: Tensor, call: Call) -> Tensor:
         """Each row's density on the next minibatch, as a step that is being recorded needs it."""
@@ -104,6 +157,15 @@ class TrainingDensity(LogDensity):
             return voided(log_p, valid)
         with poutine.block(hide_types=["sample"]), self.data.bind(part):
             return torch.stack([self._at(point, call) for point in points])
+
+    def _with_watched(
+        self, points: Tensor, part: Sequence[Tensor], calls_to_come: int = 0
+    ) -> list[Tensor]:
+        def evaluate(rows: Tensor) -> list[Tensor]:
+            (log_p, values), valid = self._runs.values(rows, part, self._elements, calls_to_come)
+            return [voided(log_p, valid), values]
+
+        return self._in_chunks(evaluate, points, [(), (self._watched,)])
 
     def _guesses(self, request: Request) -> Tensor:
         centre = self.unpacker.start()

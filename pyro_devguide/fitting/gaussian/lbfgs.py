@@ -26,6 +26,8 @@ class Descent(NamedTuple):
     values: Tensor
     path: list[Tensor]
     """The points after 0, 2, 4, 8, ... iterations."""
+    settled: Tensor
+    """Which rows had stopped gaining."""
 
 
 def minimise(objective: Objective, points: Tensor, iterations: int) -> Descent:
@@ -34,7 +36,7 @@ def minimise(objective: Objective, points: Tensor, iterations: int) -> Descent:
     path, earlier = [points], values
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY)
     inverse_curvature = 1 / gradients.abs().amax(-1, keepdim=True).clamp(min=1.0)
-    length = torch.ones_like(values)
+    length, moving = torch.ones_like(values), values.isfinite()
     for iteration in range(1, iterations + 1):
         move = -length * _apply_inverse_hessian(gradients, history, inverse_curvature)
         new_values, new_gradients = _evaluate(objective, points + move)
@@ -50,7 +52,9 @@ def minimise(objective: Objective, points: Tensor, iterations: int) -> Descent:
             history.append((move_part, change_part, weight))
         inverse_curvature = torch.where(convex, estimate, inverse_curvature)
         # Where the slope only steepens, the step was too timid.
-        length = torch.where(convex, (4 * length).clamp(max=1.0), length * (0.2 + 2.8 * accepted))
+        length = torch.where(
+            convex, (4 * length).clamp(max=1.0), (3 * length).where(accepted, length / 5)
+        )
 
         points = torch.where(accepted, points + move, points)
         values = torch.where(accepted, new_values, values)
@@ -60,10 +64,10 @@ def minimise(objective: Objective, points: Tensor, iterations: int) -> Descent:
         if iteration % _PATIENCE == 0:
             gained = earlier - values > _NEGLIGIBLE
             still_searching = (values == earlier) & values.isfinite() & (length > 1e-9)
-            if not (gained | still_searching).any():
+            if not (moving := gained | still_searching).any():
                 break
             earlier = values
-    return Descent(points, values.squeeze(-1), path)
+    return Descent(points, values.squeeze(-1), path, ~moving.squeeze(-1))
 
 
 def _evaluate(objective: Objective, points: Tensor) -> tuple[Tensor, Tensor]:

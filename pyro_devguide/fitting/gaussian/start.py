@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from operator import attrgetter
@@ -14,18 +13,17 @@ from torch import Tensor
 from pyro_devguide.fitting.gaussian.curvature import root_at, scales_at
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Anchor, Gaussian
-from pyro_devguide.fitting.gaussian.lbfgs import Objective, minimise
+from pyro_devguide.fitting.gaussian.lbfgs import Descent, Objective, minimise
 from pyro_devguide.fitting.loop.parameters import assign, flatten
 from pyro_devguide.parallel import Team
-from pyro_devguide.posterior.density import LogDensity
 
 DENSE_LIMIT = 500
 """The most latent values for which a square matrix is ever formed."""
+TIE = 0.5
+"""In nats. Among modes this close, as under label switching, the first guess's wins."""
 
 _ELBO = attrgetter("elbo")
-_MOST_MODES = 4
 _IMPOSSIBLE = 1000.0  # nats, for a draw that has no density
-_TIE = 0.5  # nats. Among modes this close, as under label switching, the first guess's wins.
 
 
 class Candidate(NamedTuple):
@@ -39,37 +37,36 @@ class Mode(NamedTuple):
     root: Tensor
     """The Laplace covariance's Cholesky factor or, for a large model, the sds."""
 
+    def is_near(self, point: Tensor) -> bool:
+        """Whether ``point`` is as near as a draw from the Gaussian here could be."""
+        gap = point - self.point
+        if self.root.dim() == 2:
+            gap = torch.linalg.solve_triangular(self.root, gap[:, None], upper=False)
+        else:
+            gap = gap / self.root
+        return bool(gap.norm() < math.sqrt(len(point)) + 2.5)
+
 
 class Search:
     """Moves a Gaussian to the best start found, judging each by its ELBO on ``draws`` draws."""
 
-    def __init__(self, log_density: LogDensity, gaussian: Gaussian, team: Team, draws: int) -> None:
-        self.log_density, self.gaussian = log_density, gaussian
+    def __init__(
+        self, density: TrainingDensity, gaussian: Gaussian, team: Team, draws: int
+    ) -> None:
+        self.density, self.gaussian = density, gaussian
         self._total = team.total  # Over the ranks, so that they decide alike.
         self.noise = gaussian.noise(draws, paired=True)
 
     def approach(self, guesses: Tensor) -> float:
         """Move a short way towards the modes, and return the ELBO there."""
-        best = self._descend(guesses, 32)[0]
+        best = self.descend(guesses, 32)[0]
         self.gaussian.move_to(best.anchor)
         return best.elbo
 
-    def run(self, guesses: Tensor) -> list[Candidate]:
-        """Start from the Gaussian as it is and from ``guesses``. Return the modes that were met."""
-        best, ends, values = self._descend(guesses, 96)
-        order = sorted(range(len(values)), key=values.__getitem__)
-        modes: list[Mode] = []
-        for row in order:
-            hopeless = not values[row] < values[order[0]] + 20 + self.gaussian.size
-            in_funnel = any(mode.candidate.elbo < best.elbo - 20 for mode in modes[:1])
-            if hopeless or len(modes) == (2 if in_funnel else _MOST_MODES):
-                break
-            if not any(_is_near(ends[row], mode.point, mode.root) for mode in modes):
-                modes.append(self._polish(ends[row]))
-        found = [mode.candidate for mode in modes]
-        favoured = [first._replace(elbo=first.elbo + _TIE) for first in found[:1]]
-        self.gaussian.move_to(max([best, *favoured, *found], key=_ELBO).anchor)
-        return found
+    @torch.no_grad()
+    def height(self, points: Tensor) -> Tensor:
+        """The log density at each row, in float64 if that can be had."""
+        return self._total(self.density.precise.values(points))
 
     def tune(self, parameters: Sequence[Tensor]) -> None:
         """Raise the ELBO on fixed noise over the model's own parameters and the Gaussian's mean.
@@ -82,7 +79,7 @@ class Search:
             values, gradients = [], []
             for row in rows:
                 assign(free, row)
-                loss = -self.log_density(self.gaussian.draw(noise)[0]).mean()
+                loss = -self.density(self.gaussian.draw(noise)[0]).mean()
                 found = torch.autograd.grad(loss, free, materialize_grads=True)
                 values.append(loss.detach().to(row))
                 gradients.append(flatten(found))
@@ -96,30 +93,41 @@ class Search:
         assign(free, point[0])
         self.gaussian.absorb()
 
-    def _descend(self, guesses: Tensor, iterations: int) -> tuple[Candidate, Tensor, list[float]]:
-        """The best Gaussian on the way down, and each row's last point and potential."""
+    def descend(self, guesses: Tensor, iterations: int) -> tuple[Candidate, Descent]:
+        """The best Gaussian on the way down from ``guesses``, and where each row ended."""
         # Far from the mode the curvature says little, so no scale may exceed the point's own.
         scales = torch.minimum(scales_at(self._potential, guesses), 1 + guesses.abs())
         objective = _rescale(self._potential, guesses, scales)
         descent = minimise(objective, torch.zeros_like(guesses), iterations)
-        values = descent.values.tolist()
-        values[0] -= _TIE
+        ends, values = guesses + scales * descent.points, descent.values
+        if (descent.settled & values.isfinite() & (values > values.min() + 1)).any():
+            values = -self._sound_heights(ends).where(values.isfinite(), -torch.inf)
+        is_sound = bool((values[0] - descent.values[0]).abs() < 1)
+        values = torch.cat([values[:1] - TIE, values[1:]])
 
         # In a funnel the mode is far from the mass, and a point on the way there does better.
-        rows = sorted({0, values.index(min(values))})
+        rows = sorted({int(values.argmin()), *[0] * is_sound})
         waypoints = torch.cat([(guesses + scales * points)[rows] for points in descent.path])
         spreads = scales_at(self._potential, waypoints)
         best = self._rate(self.gaussian.current())
         for anchor in map(self.gaussian.approximate, waypoints, spreads):
             best = max(best, self._rate(anchor), key=_ELBO)
-        return best, guesses + scales * descent.points, values
+        return best, descent._replace(points=ends, values=values)
+
+    def _sound_heights(self, points: Tensor) -> Tensor:
+        """Peaks of rounding noise are no modes, so a point loses what rounding may have added."""
+        heights = self.height(points)
+        usual = 1 + 100 * torch.finfo(heights.dtype).eps * heights.abs()
+        noise = self._total(self.density.precise.rounding_noise(points).to(heights))
+        # Rows that share a term share its error, which the estimate takes to be independent.
+        return heights - 100 * (noise - usual).clamp(min=0).nan_to_num(0.0)
 
     def _potential(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = self.log_density.value_and_grad(points)
+        values, gradients = self.density.value_and_grad(points)
         gradients = gradients.where(values.isfinite()[:, None], torch.nan)  # Not a flat stretch.
         return self._total(-values.to(points)), self._total(-gradients)
 
-    def _polish(self, point: Tensor) -> Mode:
+    def polish(self, point: Tensor) -> Mode:
         """Alternate whitening and descent, until the point stays put or the ELBO turns down."""
         root = scales_at(self._potential, point[None])[0]
         dense = len(point) <= DENSE_LIMIT
@@ -147,7 +155,7 @@ class Search:
         anchor = Anchor(*(part.detach().clone() for part in anchor))
         self.gaussian.move_to(anchor)
         points, log_q = self.gaussian.draw(self.noise)
-        terms = self._total(self.log_density(points).to(log_q)) - log_q
+        terms = self._total(self.density(points).to(log_q)) - log_q
         possible = terms.isfinite()
         # Where the data bound a site, every candidate may have some draws past the bound.
         elbo = float(terms[possible].mean() - _IMPOSSIBLE * (1 - possible.to(terms).mean()))
@@ -163,11 +171,9 @@ def refine_mean(density: TrainingDensity, gaussian: Gaussian) -> None:
 
     def gradient() -> Tensor:
         gaussian.absorb()
-        total = torch.zeros_like(gaussian.shift)
-        for weight, part in itertools.islice(density.data.parts(), team.rank, None, team.size):
-            log_p = density.on_part(gaussian.draw(noise)[0], part)
-            total += weight * torch.autograd.grad(log_p.mean(), gaussian.shift)[0]
-        return team.total(total)
+        points = gaussian.draw(noise)[0]
+        slope = density.slope_on_all_rows(points, team)
+        return torch.autograd.grad(points.mean(0) @ slope, gaussian.shift)[0]
 
     step = gradient()
     for _ in range(3):
@@ -195,13 +201,3 @@ def _whiten(objective: Objective, origin: Tensor, root: Tensor) -> Objective:
         return values, gradients @ root
 
     return whitened
-
-
-def _is_near(point: Tensor, mode: Tensor, root: Tensor) -> bool:
-    """Whether ``point`` is as near as a draw from the Gaussian at ``mode`` could be."""
-    gap = point - mode
-    if root.dim() == 2:
-        gap = torch.linalg.solve_triangular(root, gap[:, None], upper=False)
-    else:
-        gap = gap / root
-    return bool(gap.norm() < math.sqrt(len(point)) + 2.5)

@@ -20,6 +20,7 @@ from pyro_devguide.fitting.gaussian.centring import choose_coordinates
 from pyro_devguide.fitting.gaussian.cuts import cut_sites
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import FullRank, Gaussian, LowRank
+from pyro_devguide.fitting.gaussian.modes import Findings, Peak, explore, weigh_peaks
 from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mean
 from pyro_devguide.fitting.loop.optimiser import network_rates
 from pyro_devguide.fitting.loop.parameters import forget, fresh, stored
@@ -68,7 +69,7 @@ class WhitenedTrainer(Trainer):
         self.elements, self.is_noncentred = density.elements, density.coordinates is not None
         self.guide = _default_guide(data, self.unbatched, density) if guide is None else guide
         self.gaussian = gaussian = _family_of(self.guide, density.unpacker.start())
-        self.modes: list[tuple[float, Tensor]] = []
+        self.findings = Findings([])
 
         forget(_PREFIX)
         pyro.param(_SHIFT, gaussian.shift)
@@ -97,23 +98,19 @@ class WhitenedTrainer(Trainer):
         gaussian, density, guesses = self.gaussian, self.share, self.share.guesses
         if not self.data.sweepable or (self.data.local_sites() and not density.complete):
             return  # A sample of the rows says nothing of the other rows' latent values.
-        cost = self.elements * len(density.sample)
-        search = Search(density, gaussian, self.data.team, min(max(8, CHUNK_ELEMENTS // cost), 64))
+        draws = min(max(8, CHUNK_ELEMENTS // density.cost), 64)
+        search = Search(density, gaussian, self.data.team, draws)
         if density.coordinates is not None:
             guesses = torch.cat(
                 [choose_coordinates(density, search, guesses[:2])[None], guesses[1:]]
             )
-        if cost > 4 * STEP_ELEMENTS or not density.recordable:
-            guesses = guesses[:2]
-        modes = search.run(guesses)
+        self.findings = explore(search, guesses)
         own = self.model_parameters()
         overfits = self.data.noisy and network_rates(own)  # The search sees only some rows.
         if 0 < sum(p.numel() for p in own.values()) <= DENSE_LIMIT and not overfits:
             search.tune(list(own.values()))
-            modes = search.run(torch.cat([gaussian.anchor.loc[None], guesses[1:]]))
+            self.findings = explore(search, torch.cat([gaussian.anchor.loc[None], guesses[1:]]))
             search.tune(list(own.values()))
-        if density.complete:
-            self.modes = [(mode.elbo, mode.anchor.loc) for mode in modes]
 
     def settle(self) -> None:
         self.gaussian.absorb()
@@ -157,20 +154,23 @@ class WhitenedTrainer(Trainer):
         elif isinstance(self.gaussian, FullRank):
             _write(guide, "scale_tril", mixing)
         if self.density.coordinates is not None:  # Chains may go on to change the density's.
-            guide.coordinates = self.density.coordinates.clone()
+            guide.coordinates = self.density.coordinates.clone().to(guide.loc.dtype)
         growth = self.data.part_count // self.unbatched.part_count
-        return Sampler(self.unbatched, guide, self.elements * growth)
+        return Sampler(self.unbatched, self.data.promoted(guide), self.elements * growth)
 
     @torch.no_grad()
-    def rival_mode(self, elbo: float) -> tuple[float, Tensor] | None:
-        fitted = self.gaussian.distribution()
-        peak = fitted.log_prob(fitted.mean)
-        reach = (math.sqrt(self.gaussian.size) + 3) ** 2 / 2
-        for mode_elbo, loc in self.modes:
-            if mode_elbo > elbo - 3 and peak - fitted.log_prob(loc := loc.to(fitted.mean)) > reach:
-                values = self.density.with_watched(loc[None], self.density.sample[0].tensors)[1]
-                return mode_elbo, values[0].cpu().double()
-        return None
+    def peaks(self) -> list[Peak]:
+        """The modes that the search met, unless it met only the one that the guide covers."""
+        fitted, modes = self.gaussian.distribution(), self.findings.modes
+        floor = fitted.log_prob(fitted.mean) - (math.sqrt(self.gaussian.size) + 3) ** 2 / 2
+
+        def is_beyond(point: Tensor) -> bool:
+            return bool(fitted.log_prob(point.to(fitted.mean)) < floor)
+
+        if len(modes) == 1 and not (self.density.complete and is_beyond(modes[0][1])):
+            return []
+        peaks = weigh_peaks(self.density, modes)
+        return [peak._replace(is_beyond=is_beyond(peak.point)) for peak in peaks]
 
     @torch.no_grad()
     def cut_sites(self) -> list[str]:
@@ -184,11 +184,12 @@ class WhitenedTrainer(Trainer):
         forget(_PREFIX)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "modes": self.modes, "noncentre": self.may_noncentre}
+        found = {"modes": self.findings.modes, "search_settled": self.findings.is_settled}
+        return {**super().state_dict(), **found, "noncentre": self.may_noncentre}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.modes = list(state["modes"])
+        self.findings = Findings(list(state["modes"]), state.get("search_settled", True))
 
     @torch.no_grad()
     def _weigh(self, count: int, widths: Sequence[float]) -> tuple[Tensor, Tensor]:
@@ -205,12 +206,10 @@ class WhitenedTrainer(Trainer):
             points, log_q = self.gaussian.draw(noise)
             squares = noise.square().sum(-1, keepdim=True)
             log_ratios = squares * (1 - scales**-2) / 2 - noise.shape[1] * scales.log()
-            total = math.log(len(widths)) - (log_q + log_ratios.logsumexp(-1)).cpu().double()
-            for weight, part in self.data.parts():
-                log_p, watched = self.density.with_watched(points, part, len(sizes) - done)
-                total += weight * log_p.cpu().double()
-            log_weights.append(total)
-            values.append(watched.cpu().double())
+            log_q = (log_q + log_ratios.logsumexp(-1)).cpu().double() - math.log(len(widths))
+            log_p, watched = self.density.on_all_rows(points, len(sizes) - done)
+            log_weights.append(log_p - log_q)
+            values.append(watched)
         return torch.cat(log_weights), torch.cat(values)
 
     def _buffers(self) -> dict[str, Tensor]:
@@ -230,17 +229,18 @@ def is_plain_gaussian(guide: Any) -> bool:
 def _default_guide(data: Data, unbatched: Data, density: TrainingDensity) -> Any:
     size, model, init = density.size, unbatched.model, data.survey.init
     full, low_rank, diagonal = _CENTRED if density.coordinates is None else _NONCENTRED
+    dtype = data.promotion and data.promotion.dtype
     guide: Any
     if data.local_sites():
-        guide = guides.AutoNormal(model, init_loc_fn=init)
+        guide = guides.AutoNormal(model, init_loc_fn=init, dtype=dtype)
     elif size <= DENSE_LIMIT:
-        guide = full(model, init)
+        guide = full(model, init, dtype=dtype)
     elif size <= _LOW_RANK_LIMIT:
-        guide = low_rank(model, init, rank=_RANK)
+        guide = low_rank(model, init, rank=_RANK, dtype=dtype)
     else:
-        guide = diagonal(model, init)
+        guide = diagonal(model, init, dtype=dtype)
     if density.coordinates is not None:
-        guide.coordinates = density.coordinates
+        guide.coordinates = density.coordinates.clone().to(dtype)
     initialise(fresh(guide), unbatched)
     return guide
 

@@ -12,15 +12,15 @@ import torch
 from pyro_devguide import files
 
 FORMAT = "pyro_devguide.fit"
-VERSION = 2
-"""Version 2 adds non-centred coordinates and chains to version 1."""
+VERSION = 3
+"""Version 2 added non-centred coordinates and chains. Version 3 adds the model's fingerprint, its
+promotion to float64, and the chains' modes and dropped divergences."""
 _PARTS = {"seed", "step", "round_start", "losses", "good_losses"}
 _PARTS |= {"schedule", "trainer", "optimiser", "monitor"}
 
 
-def pack(parts: Mapping[str, Any], plain: bool) -> dict[str, Any]:
-    """A ``plain`` fit needs nothing past version 1, so earlier releases can open it."""
-    return {"format": FORMAT, "version": 1 if plain else VERSION, **copied(parts)}
+def pack(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, **copied(parts)}
 
 
 def unpack(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:

@@ -73,6 +73,13 @@ class Optimiser:
             for moment in self.optim.optim_objs[tensor].state[tensor].values():
                 moment.zero_()
 
+    def restart(self) -> None:
+        """Go back to the first rates, with no memory. The user's own optimiser is left alone."""
+        if self.adaptive:
+            self.optim.optim_objs.clear()
+            self.optim.set_state({})
+            self.boosts = dict.fromkeys(self.parameters, 1.0)
+
     def state_dict(self) -> dict[str, Any]:
         states = {**_pyro.waiting_states(self.optim), **self.optim.get_state()}
         mine = {name: state for name, state in states.items() if name in self.parameters}

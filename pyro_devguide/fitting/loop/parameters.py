@@ -16,6 +16,8 @@ from pyro_devguide import _pyro
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
     """Copy tensors into one vector, on the first one's device and in at least float32."""
+    if not tensors:
+        return torch.zeros(0, device="cpu")
     dtype = functools.reduce(torch.promote_types, {t.dtype for t in tensors}, torch.float32)
     return torch.cat([t.detach().reshape(-1).to(tensors[0].device, dtype) for t in tensors])
 

@@ -18,8 +18,11 @@ from pyro_devguide.fitting.loop.optimiser import Optimiser
 from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule, Verdict
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.mcmc import Chains
+from pyro_devguide.model.handlers import Values
+from pyro_devguide.posterior.fingerprint import Fingerprint, fingerprint_draws
 from pyro_devguide.rng import Streams
 from pyro_devguide.svi import BlockSVI
+from pyro_devguide.thresholds import THRESHOLDS
 
 _LONGEST_BLOCK = 200
 _STEEP = 20.0  # nats gained in half a round
@@ -45,21 +48,22 @@ class Run:
         # A flow's few weights do settle, but too slowly for half a round to show its gain.
         own = trainer.model_parameters().keys() & self.optimiser.networks.keys()
         self._is_flow = bool(weights) and not own and not data.noisy
-        self.schedule = Schedule(
-            # A network never stops creeping, and drags along the latent values that it confounds.
-            tolerance=0.3 if weights else 0.08 if data.noisy else 0.02,
+        tolerance = THRESHOLDS.settled_in_batches if data.noisy else THRESHOLDS.settled
+        self._first_schedule = Schedule(
+            tolerance=THRESHOLDS.settled_with_network if weights else tolerance,
             negligible_gain=0.01 + 0.002 * weights * (not self._is_flow),
             least_halvings=4 if weights else 2,
             may_retreat=self.optimiser.adaptive,
             stride=20 if data.noisy else 5,
         )
+        self.schedule = dataclasses.replace(self._first_schedule, converged=not trainer.parameters)
         self.step = 0
         """The number of steps taken so far."""
         self.checked_loss = math.nan
         """The mean loss of the last whole round."""
         self.backend: str | None = None
         """What ran the latest step."""
-        self.stopped = False
+        self.stopped = self.failed = False
         self.may_abandon = False
         """Whether chains will take over from a guide that cannot pass its checks."""
         self.abandoned = False
@@ -67,6 +71,9 @@ class Run:
         """The chains, once training is over and they run."""
         self.saved_chains: Mapping[str, Any] | None = None
         self._trained: dict[str, Any] | None = None
+        self._draws: Values = {}  # For the fingerprint.
+        self.is_recognised = False
+        """Whether a loaded state has a fingerprint, as formats 1 and 2 have not."""
         self._round_start = 0
         self._good_losses = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._past_losses: list[Tensor] = []
@@ -96,7 +103,7 @@ class Run:
     ) -> None:
         """Take steps until there have been ``limit``."""
         schedule, data = self.schedule, self.trainer.data
-        while not self._stopping() and self.step < limit:
+        while not self._stopping() and self.step < limit and self.trainer.parameters:
             if until_converged and (schedule.converged or (self.abandoned and self.may_abandon)):
                 break
             next_snapshot = self._round_start + (len(self.monitor.snapshots) + 1) * schedule.stride
@@ -126,16 +133,39 @@ class Run:
         recent = self.losses()[-BLOCKS * self.schedule.stride :]
         if len(recent) >= 5 and recent.isnan().all() and not self.abandoned:
             self.fail()
+        if self.trainer.unbatched.recordable:
+            self._some_draws()
+        # The state has the model's parameters as they are before the averaging.
+        if self.trainer.model_parameters() and (fingerprint := self.fingerprint()):
+            self._trained["fingerprint"] = fingerprint._asdict()
         if self.schedule.stationary:
             self.monitor.move_to(self.monitor.average_so_far())
             with self.streams("refinement"):
                 self.trainer.refine()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, fingerprint: Fingerprint | None = None) -> dict[str, Any]:
         """A copy of all that ``fit(resume=...)`` needs, made of CPU tensors and plain Python."""
         chains = self.saved_chains if self.chains is None else self.chains.state_dict()
         state = (self._trained or self._training_state()) | ({"chains": chains} if chains else {})
-        return checkpoint.pack(state, plain=not (chains or self.trainer.is_noncentred))
+        if "fingerprint" not in state and (fingerprint := fingerprint or self.fingerprint()):
+            state["fingerprint"] = fingerprint._asdict()
+        if promotion := self.trainer.data.promotion:
+            state["promoted_from"] = str(promotion.dtype).removeprefix("torch.")
+        return checkpoint.pack(state)
+
+    def fingerprint(self) -> Fingerprint | None:
+        """That of the model as it is now. None if no two runs of it need be alike."""
+        if not (data := self.trainer.unbatched).recordable:
+            return None
+        with self.trainer.buffers_kept():
+            return Fingerprint.of(data, self._draws or self._some_draws())
+
+    def _some_draws(self) -> Values:
+        with self.streams("fingerprint"), self.trainer.buffers_kept():
+            self._draws = self.trainer.publish().few_draws(
+                fingerprint_draws(self.trainer.unbatched)
+            )
+        return self._draws
 
     def _training_state(self) -> dict[str, Any]:
         return dict(  # noqa: C408
@@ -160,9 +190,27 @@ class Run:
         self.step, self._round_start = state["step"], state["round_start"]
         self.backend = state.get("backend")  # Release 0.1 did not store it.
         self.abandoned, self.saved_chains = state.get("abandoned", False), state.get("chains")
-        self._good_losses = state["good_losses"]
+        self._good_losses, self.is_recognised = state["good_losses"], "fingerprint" in state
         self._past_losses = [state["losses"][: self._round_start]]
         self._round_losses = [state["losses"][self._round_start :]]
+
+    def changed_sites(self, state: Mapping[str, Any]) -> list[str]:
+        """The sites whose density is not what it was when ``state``, now loaded, was saved."""
+        if not self.is_recognised:
+            return []
+        with self.trainer.buffers_kept():
+            return Fingerprint(**state["fingerprint"]).changed_sites(self.trainer.unbatched, True)
+
+    def start_over(self) -> None:
+        """Keep the trained values as a start, and drop all that was concluded from them."""
+        self.schedule = dataclasses.replace(
+            self._first_schedule, converged=not self.monitor.tensors
+        )
+        self.abandoned, self.saved_chains = False, None
+        self._past_losses, self._round_losses = [self.losses()], []
+        self._good_losses, self._round_start = self._good_losses[:0], self.step
+        self.monitor.last = []
+        self.optimiser.restart()
 
     def _stopping(self) -> bool:
         """If one rank was asked to stop, all do."""
@@ -213,6 +261,7 @@ class Run:
 
     def fail(self) -> NoReturn:
         """Raise an error that names the site at fault."""
+        self.failed = True
         advice = (
             f"fit stopped at step {self.step}, as its loss or gradient keeps being invalid or not "
             "finite. Look for missing values in the data, and for priors that allow values which "

@@ -6,8 +6,8 @@ import functools
 import itertools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
 from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop.parameters import stored
+from pyro_devguide.placement.promotion import unpromoted
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.enumeration import default_elbo
 from pyro_devguide.posterior.vectorized import elements_saved
@@ -37,6 +38,8 @@ class Trainer(ABC):
     """A loss, the tensors that it trains, and ways to look at the guide that they define."""
 
     data: Data
+    unbatched: Data
+    """The data that `publish` gives with the guide."""
     guide: Any
     """The guide to hand back."""
     training_guide: Program
@@ -89,10 +92,6 @@ class Trainer(ABC):
         """Like ``weigh``, but from draws that reach into tails which the guide's own miss."""
         return None
 
-    def rival_mode(self, elbo: float) -> tuple[float, Tensor] | None:
-        """The ELBO and watched values of a mode that the guide misses, if a large one was seen."""
-        return None
-
     def cut_sites(self) -> list[str]:
         """The sites whose gradient is known to miss some of their effect on the density."""
         return []
@@ -130,6 +129,16 @@ class Trainer(ABC):
         found += self.guide.parameters() if isinstance(self.guide, torch.nn.Module) else ()
         return [*found, *self.parameters.values(), *self._buffers().values()]
 
+    @contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        """Runs of the model in this block leave no mark, as they would on a batch norm's means."""
+        kept = [(buffer, buffer.clone()) for buffer in self._buffers().values()]
+        try:
+            yield
+        finally:
+            for buffer, value in kept:
+                buffer.data.copy_(value)
+
     def close(self) -> None:  # noqa: B027
         """Take what was only needed for training out of the param store."""
 
@@ -165,7 +174,7 @@ class Trainer(ABC):
 
     def _buffers(self) -> dict[str, Tensor]:
         """What training changes besides parameters, such as a batch norm's running means."""
-        owners = {"model": self.data.user_model, "guide": self.guide}
+        owners = {"model": unpromoted(self.data.user_model), "guide": self.guide}
         return {
             f"{role}.{name}": buffer
             for role, owner in owners.items()
@@ -191,7 +200,9 @@ class GuideTrainer(Trainer):
         adapted: Program | None = None,
     ) -> None:
         self.data, self.guide, self.training_guide = data, guide, adapted or guide
+        self.unbatched = data
         initialise(self.training_guide, data)
+        self.training_guide = data.promoted(self.training_guide)
         loss = functools.partial(default_elbo(data.survey).differentiable_loss, data.model)
         with poutine.block(), poutine.trace(param_only=True) as used:
             self.elements = elements_saved(
@@ -221,7 +232,7 @@ class GuideTrainer(Trainer):
         if isinstance(self.guide, AutoLaplaceApproximation):
             with suppress(*INVALID):  # Short of a mode there is no such Gaussian.
                 gaussian = self.guide.laplace_approximation(*self.data.call[0], **self.data.call[1])
-                self.sampler = Sampler(self.data, gaussian, self.elements)
+                self.sampler = Sampler(self.data, self.data.promoted(gaussian), self.elements)
         return self.sampler
 
 
