@@ -201,8 +201,7 @@ class Chains:
             return True
         points, then = self.points()[:, -1], self.outcomes().lp[:, -1]
         gaps = (self.density(points) - then).abs().cpu()
-        slack = THRESHOLDS.changed_density + 4 * rounding_noise(lambda: [self.density(points)])[0]
-        return bool((gaps <= slack.max()).all())
+        return bool((gaps <= THRESHOLDS.changed_density + 4 * self._noise(points).max()).all())
 
     @cached_property
     def _kernel(self) -> Hamiltonian:
@@ -233,7 +232,10 @@ class Chains:
     def _tune(self, outcome: Outcome) -> None:
         plan = self.plan
         rates = torch.stack([outcome.acceptance_rate, outcome.left_support.to(outcome.lp)])
-        accepted, left = rates.mean((1, 2)).tolist()
+        figures = torch.cat([rates.mean((1, 2)), _stuck(outcome).sum()[None].to(rates)])
+        accepted, left, stuck = figures.tolist()
+        if stuck and self._rescue(outcome):
+            return
         # Rejections grow about as the square of the step size, until nearly all are rejected.
         gain = 0.2 if len(plan.windows) == 1 and len(self._points) > 1 else 0.4
         plan.step_size *= min((plan.rejection / max(1 - accepted, 1e-6)) ** gain, 2.0)
@@ -252,7 +254,7 @@ class Chains:
         points = self._within_modes(points[skipped:])
         metric = fit_metric(points.flatten(0, 1), gradients.flatten(0, 1))
         self._metric = metric.to(self._position)
-        self.plan.duration = _HALF_TURN * max(widest_spread(metric.whiten(points)), 0.1)
+        self.plan.duration = _duration(metric, points)
 
     def _within_modes(self, points: Tensor) -> Tensor:
         """A trajectory stays in its mode, so the metric must not span the gaps between them."""
@@ -270,10 +272,27 @@ class Chains:
         self.plan.overflowed = True
         return outcome._replace(diverging=lost, left_support=torch.zeros_like(left))
 
+    def _rescue(self, outcome: Outcome) -> bool:
+        """Move any chains that are stuck on a peak of rounding noise to where another chain is."""
+        is_noise = _stuck(outcome).cpu() & (self._noise(self._position) > THRESHOLDS.rounding_noise)
+        if not is_noise.any() or is_noise.all():
+            return False
+        donors = torch.arange(CHAINS, device="cpu").where(~is_noise, is_noise.int().argmin())
+        donors = donors.to(self._position.device)
+        self._position = self._position[donors]
+        self._points = [block[:, donors] for block in self._points]
+        self._forces = [block[:, donors] for block in self._forces]
+        return True
+
+    def _noise(self, points: Tensor) -> Tensor:
+        return rounding_noise(lambda: [self.density(points)])[0]
+
     def _review(self, outcome: Outcome) -> None:
         """Decide whether to go on, to stop, or to tune again and start afresh."""
         plan, count = self.plan, self.count
         may_restart = plan.restarts < _MOST_RESTARTS and plan.steps < plan.budget / 2
+        if may_restart and _stuck(outcome).any() and self._rescue(outcome):
+            return self._restart()
         if may_restart and outcome.diverging.any():
             plan.rejection, plan.step_size = plan.rejection / 3, plan.step_size / 2
             return self._restart()
@@ -282,6 +301,11 @@ class Chains:
         if count >= max(plan.next_look, _AMPLE_DRAWS * (plan.steps < plan.budget / 10)):
             _, mixing, errors, limits = self.verdict()
             shortfall = float(mixing.shortfall().max())
+            if shortfall > 2 and may_restart:  # The first windows can miss a long ridge.
+                points = self._within_modes(torch.cat(self._points).cpu().double())
+                if (duration := _duration(self._metric.to(points), points)) > 2 * plan.duration:
+                    plan.duration = duration
+                    return self._restart()
             # An sd that rests on rare draws is worth some more steps, though it may never settle.
             aims = limits * (2 / 3 if at_leisure else 1)
             if plan.steps < plan.budget / 2:
@@ -311,3 +335,12 @@ class Chains:
         )
         self.dropped = torch.cat([self.dropped, diverged])[-_MOST_NOTED:]
         self._points, self._outcomes = [], []
+
+
+def _duration(metric: Metric, points: Tensor) -> float:
+    return _HALF_TURN * max(widest_spread(metric.whiten(points)), 0.1)
+
+
+def _stuck(outcome: Outcome) -> Tensor:
+    """Which chains had next to no chance to move in a whole block."""
+    return outcome.acceptance_rate.amax(0) < 1e-3

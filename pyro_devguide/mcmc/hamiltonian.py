@@ -17,10 +17,6 @@ from pyro_devguide.mcmc.metric import Metric
 from pyro_devguide.mcmc.target import Target
 from pyro_devguide.thresholds import THRESHOLDS
 
-# A chain gains so many nats once in 500 million trajectories, unless it has met a peak of rounding
-# noise, which it would never leave. Refusing errors of either sign keeps the balance.
-_IMPLAUSIBLE = 20.0
-
 
 class Phase(NamedTuple):
     """Where the chains are on their trajectories. Each field has a row for each chain."""
@@ -117,7 +113,7 @@ class Hamiltonian:
         lost = ~self._leapfrog.advance(steps) | phase.lost
 
         diverging = phase.error.abs() >= THRESHOLDS.divergence
-        chance = phase.error.neg().exp().clamp(max=1) * (phase.error.abs() < _IMPLAUSIBLE)
+        chance = phase.error.neg().exp().clamp(max=1) * ~diverging
         accepted = (torch.rand_like(chance) < chance) & ~lost
         self._accept(accepted, phase.position, phase.force, phase.log_density)
         return Outcome(

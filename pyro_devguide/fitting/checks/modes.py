@@ -82,7 +82,10 @@ class Landscape(NamedTuple):
             return None
         if not 1 < len(self.peaks) <= MOST_MODES or self.peaks[0].root.dim() < 2:
             return None
-        if not missed and sorted(self.shares)[-2] < THRESHOLDS.mode_share:
+        # In a funnel, the mass lies far from every mode.
+        if sum(self.shares) < 0.5 or not (
+            missed or sorted(self.shares)[-2] > THRESHOLDS.mode_share
+        ):
             return None
         return Modes(*map(torch.stack, zip(*(p[:2] for p in self.peaks), strict=True)))
 
