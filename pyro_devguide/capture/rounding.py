@@ -19,6 +19,8 @@ from pyro_devguide.rng import borrowed_generators
 
 Computation = Callable[[], Sequence[Tensor]]
 
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 def rounding_errors(compute: Computation, ulps: float, eps: float = 0.0) -> Iterator[list[Tensor]]:
     """For one trial after another, how far each entry of the results has moved, on the CPU.
@@ -57,7 +59,7 @@ class _Rounding(Interceptor):
             return result
         for tensor in tensors_among([result]):
             is_dense = tensor.layout is torch.strided and tensor.numel() and not tensor.is_complex()
-            if not is_dense or any(torch._C._is_alias_of(tensor, each) for each in operands):
+            if not is_dense or any(_is_alias(tensor, each) for each in operands):
                 continue
             if not tensor.is_floating_point():
                 self._repeat(tensor)

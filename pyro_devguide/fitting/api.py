@@ -16,7 +16,7 @@ from pyro.optim import PyroOptim
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.ownership import earlier_modules_set_aside
-from pyro_devguide.fitting.procedure import MAX_STEPS, Callback, Procedure
+from pyro_devguide.fitting.procedure import MAX_STEPS, ONLY_OPEN, Callback, Procedure
 from pyro_devguide.fitting.refine import Refine
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.parallel import ALONE, Sharding
@@ -143,7 +143,7 @@ def load_fit(
         >>> dg.load_fit("fit.pt", model, y).reliable
         True
     """
-    state = checkpoint.unpack(path)
+    state = checkpoint.unpack(path) | {ONLY_OPEN: True}
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
     options.pop("shard", None)  # No other rank need be there.
     if options.get("refine") is True:  # With steps given, "auto" only takes up the saved chains.

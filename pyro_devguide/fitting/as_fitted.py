@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoGuide, AutoMessenger
 
 from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Call
@@ -81,7 +81,7 @@ class AsFitted:
     def _own_guide(self) -> Any:
         """An autoguide reaches nothing but the model and its own parameters."""
         guide = peel(self._sampler.guide)[1]
-        return None if isinstance(guide, AutoGuide) else guide
+        return None if isinstance(guide, AutoGuide | AutoMessenger) else guide
 
     def _signature(self, changes: Sequence[Change]) -> Any:
         """Equal for two equal sets of changes. None if that cannot be told at a glance."""
@@ -93,11 +93,13 @@ class AsFitted:
         # A network is put in eval mode for the very purpose of changing its predictions.
         modes = [change for change in changes if change.key == "training"]
         changes = [change for change in changes if change.key != "training"]
+        own = [change for change in changes if change.is_users]
         if (fingerprint := self.fingerprint) is None:
-            return changes
+            return own
         data = self._sampler.data
-        unseen = {id(each) for each in changes if each.is_data and data.part_count > MOST_PARTS}
-        unseen |= set(map(id, changes)) - set(map(id, _outside(changes, self._own_guide())))
+        # The fingerprint covers neither the guide nor every minibatch.
+        unseen = {id(each) for each in own if each.is_data and data.part_count > MOST_PARTS}
+        unseen |= set(map(id, own)) - set(map(id, _outside(own, self._own_guide())))
 
         def changed_sites(some: Sequence[Change]) -> list[str]:
             with undone([*modes, *some]):

@@ -177,11 +177,10 @@ def _affordable(density: TrainingDensity) -> int:
 def _matters(narrow: Tensor, wide: Tensor) -> bool:
     """Whether log densities at some draws in float32 differ too much from those in float64."""
     errors = narrow - wide
-    if not errors.isfinite().all():
-        return True
-    spread, offset = errors.std(correction=0), errors.mean().abs()
-    scale, size = wide.std(correction=0), wide.mean().abs()
-    return bool(
-        spread > max(THRESHOLDS.rounding_spread, THRESHOLDS.rounding_share * scale)
-        or offset > max(THRESHOLDS.rounding_offset, THRESHOLDS.rounding_offset_share * size)
-    )
+    if not (len(errors) and errors.isfinite().all()):
+        return bool(len(errors))
+    spread, offset = float(errors.std(correction=0)), abs(float(errors.mean()))
+    scale, size = float(wide.std(correction=0)), abs(float(wide.mean()))
+    return spread > max(
+        THRESHOLDS.rounding_spread, THRESHOLDS.rounding_share * scale
+    ) or offset > max(THRESHOLDS.rounding_offset, THRESHOLDS.rounding_offset_share * size)

@@ -30,6 +30,8 @@ from pyro_devguide.placement.promotion import InFloat64, has_float64
 from pyro_devguide.rng import Streams
 
 MAX_STEPS = 50_000
+ONLY_OPEN = "only_open"
+"""The key with which `load_fit` marks a state."""
 
 Callback = Callable[[Run], object]
 
@@ -71,8 +73,8 @@ class Procedure:
 
     @property
     def _only_opens(self) -> bool:
-        """Whether a saved fit is to be shown as it is, as by `load_fit`."""
-        return self.state is not None and self.steps == self.state["step"]
+        """Whether a saved fit is to be shown as it is, and so can be neither promoted nor changed."""
+        return self.state is not None and ONLY_OPEN in self.state
 
     def _attempt(
         self, state: Mapping[str, Any] | None, promoted_from: torch.dtype | None

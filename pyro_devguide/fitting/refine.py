@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -68,7 +68,7 @@ class Refinement:
         if refine is False:
             run.saved_chains = None
         self._first_step = run.step
-        self._landscapes: dict[bool, Landscape] = {}
+        self._landscapes: dict[int, Landscape] = {}  # By the identity of their findings.
         self._searched: tuple[Gaussian, Findings] | None = None
         modest = self.trainer.elements <= _LARGEST_UNASKED and not run.optimiser.networks
         unfinished = run.saved_chains is not None and "steps" not in own
@@ -176,27 +176,23 @@ class Refinement:
     def _landscape(
         self, sampler: Sampler, diagnosis: Diagnosis, for_chains: bool
     ) -> Landscape | None:
-        """The modes that matter: those in the chains' coordinates, if it is ``for_chains``."""
+        """The modes that matter: in the chains' coordinates, if it is ``for_chains``."""
         trainer, draws = self.trainer, diagnosis.draws
         if draws is None or not draws.shape[1]:
             return None
-        has_searched = isinstance(trainer, WhitenedTrainer) and (
-            self._shares_density or not for_chains
-        )
-        # Any other guide could be content at a poor mode, so it gets a search before it passes.
-        if not (has_searched or for_chains or (self._may_search and not diagnosis.problems)):
+        if isinstance(trainer, WhitenedTrainer) and (self._shares_density or not for_chains):
+            findings, weigh = trainer.findings, trainer.peaks
+        elif for_chains or (self._may_search and not diagnosis.problems):
+            # Any other guide could be content at a poor mode, so it gets a search before it passes.
+            findings = self._search(sampler)[1]
+            weigh = partial(weigh_peaks, self.density, findings.modes)
+        else:
             return None
-        if has_searched not in self._landscapes:
-            findings = trainer.findings if has_searched else self._search(sampler)[1]  # type: ignore[attr-defined]
+        if id(findings) not in self._landscapes:
             with self.run.streams("modes"):
-                peaks = (
-                    trainer.peaks() if has_searched else weigh_peaks(self.density, findings.modes)
-                )  # type: ignore[attr-defined]
-            owners = watched_owners(trainer.data)
-            self._landscapes[has_searched] = Landscape.of(
-                peaks, findings.is_settled, draws, diagnosis.evidence, owners
-            )
-        return self._landscapes[has_searched]
+                found = weigh(), findings.is_settled, draws, diagnosis.evidence
+            self._landscapes[id(findings)] = Landscape.of(*found, watched_owners(trainer.data))
+        return self._landscapes[id(findings)]
 
     def _start(self, chains: Chains, sampler: Sampler, modes: Modes | None) -> None:
         density = self.density

@@ -280,7 +280,7 @@ class FitResult:
         with exclusively():
             with self._parameters.values():
                 changed = [change.name for change in self._as_fitted.material_changes()]
-            if changed:
+            if changed and self._as_fitted.fingerprint:  # With none, each run changes something.
                 raise ChangedError(
                     f"{listed(changed)} changed after the fit. To go on with the old model and "
                     "data, undo the change. To fit the new ones, call fit(..., resume=result)."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -47,13 +48,15 @@ def kind_of(site: Any) -> Kind:
 
 
 def with_own_plates(site: Any) -> Any:
-    """A site as if it had a plate for each batch dimension of its value that lacks one.
+    """A scored site as if it had a plate for each batch dimension of its value that lacks one.
 
     Pyro's NUTS sums over those. A value that is broadcast, as a column against a row is, would
     count many times, and still fails Pyro's check of shapes.
     """
     shape, frames = getattr(site["value"], "shape", ()), tuple(site["cond_indep_stack"])
     batch = shape[: max(0, len(shape) - len(getattr(site["fn"], "event_shape", ())))]
+    if math.prod(batch) != math.prod(site["log_prob"].shape):
+        return site
     own = tuple(
         CondIndepStackFrame(f"dimension {dim}", dim, size, 0)
         for dim, size in enumerate(batch, -len(batch))

@@ -103,7 +103,7 @@ class _Arithmetic(TorchFunctionMode):
 def _is_lossless(name: str) -> bool:
     if name in _LOSSLESS or name.startswith("_") or name == "to":
         return name in _LOSSLESS
-    packet = getattr(torch.ops.aten, name, None) if name else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return any(getattr(packet, overload).is_view for overload in overloads)
 

@@ -53,12 +53,12 @@ class Fingerprint(NamedTuple):
         then = dict(zip(self.sites, self.terms.T, strict=True))
         gaps = {name: (now[name] - then[name]).abs().max() for name in then if name in now}
         changed = [name for name, gap in gaps.items() if gap > THRESHOLDS.changed_density]
-        others = [{"seed": 1}, {"seed": 2}]
+        others: list[dict[str, Any]] = [{"seed": 1}, {"seed": 2}]
         if elsewhere and all(map(has_float64, data.survey.devices)):
             others.append({"model": InFloat64()(data.model)})
         for options in others:
             if changed:
-                other = log_terms(data, self.draws, **options)  # type: ignore[arg-type]
+                other = log_terms(data, self.draws, **options)
                 changed = [n for n in changed if gaps[n] > 10 * (other[n] - now[n]).abs().max()]
         return [*changed, *sorted(then.keys() ^ now.keys())]
 

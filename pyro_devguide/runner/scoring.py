@@ -64,4 +64,4 @@ def _score(msg: Any) -> None:
             * from_one
         ) from None
     if pyro.poutine.util.is_validation_enabled():
-        check_site_shape({**with_own_plates(msg), "log_prob": log_prob}, math.inf)  # type: ignore[arg-type]
+        check_site_shape(with_own_plates({**msg, "log_prob": log_prob}), math.inf)  # type: ignore[arg-type]

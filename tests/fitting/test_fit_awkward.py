@@ -108,3 +108,46 @@ def test_a_flow_trains_until_it_stops_gaining():
     svi = dg.SVI(schools, result.guide, pyro.optim.Adam({"lr": 0.003}), dg.Trace_ELBO(8))
     losses = torch.tensor([svi.step(*SCHOOLS) for _ in range(4000)])
     assert result.converged and losses[2000:].mean() > -result.elbo - 0.1
+
+
+def unplated(y):
+    means = pyro.sample("means", dist.Normal(torch.zeros(2), 1.0))
+    pyro.sample("y", dist.Normal(means, 1.0), obs=y)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_plates_are_optional_but_a_value_that_would_count_twice_is_refused():
+    y = torch.tensor([[1.0, -2.0], [2.0, -4.0], [3.0, -6.0]])
+    assert dg.fit(unplated, y).guide.median()["means"].tolist() == pytest.approx(
+        [1.5, -3], abs=0.02
+    )
+    assert dg.LogDensity(unplated, y).value_and_grad(torch.zeros(2))[1].tolist() == [6, -12]
+    with pytest.raises(ValueError, match='site "y", invalid log_prob shape'):
+        dg.fit(unplated, y[:, :1])
+
+
+def test_a_model_whose_sites_are_all_enumerated():
+    def model(test):
+        prior = dist.Categorical(torch.tensor([0.5, 0.3, 0.2]))
+        kind = pyro.sample("kind", prior, infer={"enumerate": "parallel"})
+        pyro.sample("test", dist.Bernoulli(torch.tensor([0.1, 0.5, 0.8])[kind]), obs=test)
+
+    state = dg.fit(model, torch.tensor(1.0)).state_dict()
+    result = dg.load_fit(state, model, torch.tensor(1.0))
+    shares = result.draws(4000)["kind"].bincount() / 4000
+    assert shares.tolist() == pytest.approx([5 / 36, 15 / 36, 16 / 36], abs=0.03)
+    assert result.elbo == pytest.approx(torch.tensor(0.36).log().item())
+
+
+def test_the_density_of_a_hidden_markov_model_is_captured_with_pyros_gradient():
+    def log_likelihood(logits, y):
+        emissions = dist.Normal(torch.tensor([0.0, 3.0]), 1.0)
+        return dist.DiscreteHMM(torch.zeros(2), logits.diag(), emissions).log_prob(y)
+
+    def model(y):
+        logits = pyro.sample("logits", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        pyro.factor("y", log_likelihood(logits, y))
+
+    y, point = 2 * torch.randn(9), torch.tensor([0.5, 2.0], requires_grad=True)
+    (slope,) = torch.autograd.grad(log_likelihood(point, y) - point.square().sum() / 2, point)
+    torch.testing.assert_close(dg.LogDensity(model, y).value_and_grad(point)[1], slope)

@@ -167,6 +167,15 @@ def test_the_slight_skew_of_a_regressions_noise_raises_no_alarm(seed):
     assert not result.loo().influential()
 
 
+def test_pareto_k_is_that_of_the_guides_own_weights_even_where_wider_draws_clear_it():
+    law = dist.Gamma(21.0, 1.0)
+    result = dg.fit(lambda: pyro.sample("x", law))
+    normal = dist.LogNormal(*result.guide._loc_scale())
+    draws = normal.sample((8000,))
+    own = importance.smooth((law.log_prob(draws) - normal.log_prob(draws))[:, 0])[1]
+    assert result.reliable and min(own, result.pareto_k) > 0.7
+
+
 def test_predictions_from_invalid_parameters_are_reported():
     def model(spread, y=None):
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))

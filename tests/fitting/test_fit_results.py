@@ -99,7 +99,9 @@ def test_python_passes_do_not_grow_with_draws_or_steps():
 
     result = dg.fit(model, torch.randn(5))
     result.to_datatree(3000)
-    assert len(calls) < 25
+    few, calls[:] = len(calls), []
+    dg.fit(model, torch.randn(5), steps=2000).to_datatree(30_000)
+    assert len(calls) <= few + 2 < 35  # Audits of the step come ever more seldom.
 
 
 def test_only_regular_families_are_stacked():

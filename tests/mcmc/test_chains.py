@@ -11,7 +11,7 @@ import pyro_devguide as dg
 from pyro_devguide.mcmc import Chains, Target
 from pyro_devguide.mcmc.hamiltonian import Hamiltonian
 from pyro_devguide.mcmc.metric import fit_metric, widest_spread
-from pyro_devguide.mcmc.mixing import Mixing, suspects
+from pyro_devguide.mcmc.mixing import Mixing, sd_errors, suspects
 from pyro_devguide.rng import Streams
 from tests.support.launches import counting
 from tests.support.posteriors import errors, quiet_fit
@@ -98,6 +98,12 @@ def test_the_worst_of_many_columns_are_suspected():
     columns = suspects(draws, torch.ones(500, dtype=torch.bool))
     failing = columns[Mixing.of(draws[..., columns].numpy()).shortfall() > 1]
     assert failing.tolist() == [17, 99, 230]
+
+
+def test_the_error_of_an_sd_is_its_scatter_even_if_draws_alternate_in_sign():
+    sizes = torch.randn(8, 50, 300).abs().repeat_interleave(10, 1).double()
+    draws = (sizes * (-1) ** torch.arange(500)[:, None]).numpy()
+    assert sd_errors(draws).mean() == pytest.approx(draws.std((0, 1)).std(), rel=0.12)
 
 
 def trials(y=None):

@@ -34,6 +34,8 @@ class Change(NamedTuple):
     old: Any
     new: Any
     undo: Callable[[ExitStack], None] | None
+    is_users: bool = True
+    """Whether the user's code can see it, so that it is not a library's working memory."""
 
     @property
     def is_plain(self) -> bool:
@@ -147,7 +149,7 @@ def _of_tensor(name: str, tensor: Tensor, version: int, old: Tensor | None) -> C
 
 
 def _of_slot(slot: Slot) -> Change:
-    read, holder, key, old, name, _ = slot
+    read, holder, key, old, name, users = slot
 
     def put(value: Any) -> None:
         if read is not dict.get:
@@ -162,7 +164,7 @@ def _of_slot(slot: Slot) -> Change:
         put(old)
 
     is_writable = read in (dict.get, attribute, getattr, class_attribute)
-    return Change(name, holder, key, old, read(holder, key), undo if is_writable else None)
+    return Change(name, holder, key, old, read(holder, key), undo if is_writable else None, users)
 
 
 def _of_gauge(gauge: Gauge, old: Any) -> Change:
@@ -183,9 +185,7 @@ def _of_gauge(gauge: Gauge, old: Any) -> Change:
         redo.callback(put, holder.copy())
         put(old)
 
-    is_writable = not isinstance(old, np.ndarray) or (
-        holder.flags.writeable and holder.shape == old.shape
+    can_undo = old is not None and not (
+        isinstance(old, np.ndarray) and (holder.shape != old.shape or not holder.flags.writeable)
     )
-    return Change(
-        gauge.name, holder, None, holder, holder, undo if is_writable and old is not None else None
-    )
+    return Change(gauge.name, holder, None, holder, holder, undo if can_undo else None, gauge.users)

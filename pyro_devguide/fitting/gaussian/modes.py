@@ -65,8 +65,8 @@ def explore(search: Search, guesses: Tensor) -> Findings:
         count = min(4 * count, most)
         points = _scattered(density, guesses, count)
         crossed = screening.crossed(points, [mode.point for mode in found.relevant()[:4]])
-        starts = [_promising(search, each, rows // 2) for each in (points, crossed)]
-        has_new = found.climb(torch.cat(starts), len(starts[0]))
+        fresh, bred = (_promising(search, each, rows // 2) for each in (points, crossed))
+        has_new = found.climb(torch.cat([fresh, bred]), len(fresh))
         is_open = found.hits() < _ENOUGH_HITS or (has_new and len(found.relevant()) <= MOST_MODES)
     modes = [mode.candidate for mode in found.modes]
     favoured = [first._replace(elbo=first.elbo + TIE) for first in modes[:1]]

@@ -229,7 +229,7 @@ def is_plain_gaussian(guide: Any) -> bool:
 def _default_guide(data: Data, unbatched: Data, density: TrainingDensity) -> Any:
     size, model, init = density.size, unbatched.model, data.survey.init
     full, low_rank, diagonal = _CENTRED if density.coordinates is None else _NONCENTRED
-    dtype = data.promotion and data.promotion.dtype
+    dtype = data.promotion.dtype if data.promotion else None
     guide: Any
     if data.local_sites():
         guide = guides.AutoNormal(model, init_loc_fn=init, dtype=dtype)
