@@ -73,7 +73,7 @@ class Procedure:
 
     @property
     def _only_opens(self) -> bool:
-        """Whether a saved fit is to be shown as it is, and so can be neither promoted nor changed."""
+        """Whether a saved fit is to be shown as it is, and so cannot start again."""
         return self.state is not None and ONLY_OPEN in self.state
 
     def _attempt(
