@@ -15,6 +15,7 @@ nav:
       - benchmarks.md
       - benchmarks/speed.md
       - benchmarks/fit.md
+      - benchmarks/reliable.md
       - benchmarks/elbo.md
       - benchmarks/hierarchical.md
       - benchmarks/predictive.md

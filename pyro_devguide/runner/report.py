@@ -153,7 +153,7 @@ def _facts(diagnostics: Mapping[str, Any]) -> str:
         "method": "Draws",
         "guide": "Guide",
         "converged": "Converged",
-        "pareto_k": "Pareto k (good below 0.7)",
+        "pareto_k": "Pareto k of the guide",
         "elbo": "ELBO",
         "density_dtype": "Computed in",
         "steps": "Steps",

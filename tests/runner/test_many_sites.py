@@ -34,10 +34,8 @@ def test_every_site_is_in_the_netcdf_file(posterior, monkeypatch):
 
 def test_the_report_shows_a_part_and_says_so(posterior, monkeypatch):
     monkeypatch.setattr(report, "MAX_PLOTS", 4)
-    facts = dict.fromkeys(
-        ["method", "loo", "guide", "converged", "reliable", "pareto_k", "elbo", "steps", "seconds"]
-        + ["density_dtype"]
-    )
+    facts = dict.fromkeys(["method", "loo", "guide", "converged", "reliable", "pareto_k", "elbo"])
+    facts |= dict.fromkeys(["steps", "seconds", "density_dtype"])
     summary = pd.DataFrame({"mean": np.zeros(12_006)})
     tree, facts = xr.DataTree.from_dict({"posterior": posterior}), facts | {"problems": []}
     page = report.run_report("", facts, lambda _: None, tree, None, None, summary, "")
