@@ -95,6 +95,17 @@ def packed_dims(factor: Any) -> str:
     return factor._pyro_dims
 
 
+def pack(factor: Tensor, dims: str) -> Tensor:
+    """Name a tensor's dimensions with letters, for Pyro's contractions."""
+    factor._pyro_dims = dims  # type: ignore[attr-defined]
+    return factor
+
+
+def enumerated_dims(site: Any) -> dict[int, int]:
+    """The number of the enumerated variable in each dimension of a site's log density."""
+    return site["infer"].get("_dim_to_id", {})
+
+
 def mask_of(masked: Any) -> Tensor | bool:
     return masked._mask
 

@@ -1,5 +1,7 @@
 """Models and guides as callables, and ways to go through the arguments of a call."""
 
+import difflib
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,3 +26,14 @@ def tensors_among(items: Iterable[Any]) -> list[Tensor]:
         elif isinstance(item, list | tuple):
             found += tensors_among(item)
     return found
+
+
+def refuse_keywords(function: Callable[..., Any], keywords: Iterable[str]) -> None:
+    """For a function that takes its model's keyword arguments in ``kwargs``."""
+    for name in keywords:
+        options = difflib.get_close_matches(name, inspect.signature(function).parameters, 1, 0.8)
+        raise TypeError(
+            f"{function.__name__}() has no option {name!r}. "
+            + "".join(f"Did you mean {option!r}? " for option in options)
+            + f"To pass it to the model, write kwargs={{{name!r}: ...}}."
+        )

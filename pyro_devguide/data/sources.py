@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from pyro_devguide.calls import Call, Program
 from pyro_devguide.model.kinds import Kind
+from pyro_devguide.model.structure import Structure
 from pyro_devguide.model.survey import Survey
 from pyro_devguide.parallel import ALONE, Sharding, Team, rows_taken
 from pyro_devguide.placement.promotion import InFloat64, has_float64, promotion_of
@@ -48,6 +50,15 @@ class Data:
         self.row_plates = frozenset(survey.subsampled())
         self.plates: dict[str, CondIndepStackFrame] = {}
         """The plates whose rows are chosen here."""
+
+    @cached_property
+    def structure(self) -> Structure:
+        """That of the user's model, over all the rows of `call`."""
+        from pyro_devguide.model.structure_tracing import (
+            structure_of,
+        )  # It needs torch's internals.
+
+        return structure_of(self.user_model, self.call, self.survey.init)
 
     @property
     def team(self) -> Team:

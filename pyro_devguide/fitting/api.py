@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import functools
-import numbers
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Never
 
 import pyro
 import torch
 from pyro.optim import PyroOptim
 
+from pyro_devguide.calls import refuse_keywords
 from pyro_devguide.errors import FitWarning
+from pyro_devguide.fitting.fitted import Fitted, check_count
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.ownership import earlier_modules_set_aside
 from pyro_devguide.fitting.procedure import MAX_STEPS, ONLY_OPEN, Callback, Procedure
 from pyro_devguide.fitting.refine import Refine
 from pyro_devguide.fitting.result import FitResult
+from pyro_devguide.fitting.validation.refits import Refitter
 from pyro_devguide.parallel import ALONE, Sharding
+from pyro_devguide.posterior.labels import copied_labels
+from pyro_devguide.posterior.tables import Labels
 from pyro_devguide.threads import exclusively
 
 Saved = FitResult | Mapping[str, Any] | str | os.PathLike[str]
@@ -30,6 +34,7 @@ def fit(
     /,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
+    coords: Labels | None = None,
     guide: Any = None,
     elbo: Any = None,
     optimizer: PyroOptim | None = None,
@@ -45,12 +50,16 @@ def fit(
     resume: Saved | None = None,
     seed: int | None = 0,
     progress: bool | None = None,
+    **unexpected: Never,
 ) -> FitResult:
     """Fit a posterior by variational inference, and by MCMC if need be. Warn if it is in doubt.
 
     Args:
         model: a Pyro model, called as ``model(*args, **kwargs)``. If the first of ``args`` is a
             ``DataLoader``, each step puts a batch in its place.
+        kwargs: the model's keyword arguments.
+        coords: labels, by the name of a plate or other dimension. Summaries show them, and
+            predictions match new entries with them.
         guide: an autoguide's class (or a ``functools.partial`` of one), or any guide. The default
             is a Gaussian: full rank up to 500 latent values, then low rank, then diagonal.
         elbo: an ELBO, or any loss that ``SVI`` takes.
@@ -80,6 +89,7 @@ def fit(
         >>> result.reliable, round(result.guide.median(y)["mean"].item(), 2)
         (True, 1.75)
     """
+    refuse_keywords(fit, unexpected)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     _check_types(model, guide, elbo, optimizer)
     _check_counts(0, steps=steps, max_steps=max_steps)
@@ -96,7 +106,8 @@ def fit(
     plate = shard if plate is None and batch_size is not None else plate
     options = {"guide": guide, "elbo": elbo, "optimizer": optimizer, "particles": particles}
     options |= {"batch_size": batch_size, "plate": plate, "row_args": row_args, "refine": refine}
-    options["progress"] = progress
+    labels = copied_labels(coords) or (state or {}).get("coords", {})
+    options |= {"progress": progress, "coords": labels}
     procedure = Procedure(
         model=model,
         call=(args, dict(kwargs or {})),
@@ -111,7 +122,9 @@ def fit(
     again = functools.partial(fit, model, *args, kwargs=kwargs, shard=shard, **options)
     shared_store = pyro.settings.context(module_local_params=False)
     with exclusively(), shared_store, earlier_modules_set_aside(), torch.enable_grad():
-        result = FitResult(*procedure.carry_out(), functools.partial(_go_on, again))
+        run, posterior, untrained = procedure.carry_out()
+        fitted = Fitted(run, posterior, Refitter(procedure.afresh(), untrained))
+        result = FitResult(run, posterior, fitted, labels, functools.partial(_go_on, again))
     if result.problems:
         warnings.warn(" ".join(result.problems), FitWarning, stacklevel=2)
     return result
@@ -143,7 +156,8 @@ def load_fit(
         >>> dg.load_fit("fit.pt", model, y).reliable
         True
     """
-    state = checkpoint.unpack(path) | {ONLY_OPEN: True}
+    given = {key: options.get(key) for key in ("steps", "max_steps")}
+    state = checkpoint.unpack(path) | {ONLY_OPEN: given | {"refine": options.get("refine", "auto")}}
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
     options.pop("shard", None)  # No other rank need be there.
     if options.get("refine") is True:  # With steps given, "auto" only takes up the saved chains.
@@ -191,6 +205,5 @@ def _check_types(model: Any, guide: Any, elbo: Any, optimizer: Any) -> None:
 
 def _check_counts(least: int, **counts: Any) -> None:
     for name, count in counts.items():
-        is_whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
-        if count is not None and not (is_whole and count >= least):
-            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+        if count is not None:
+            check_count(name, count, least)

@@ -7,18 +7,16 @@ for the length of the call. If that cannot be done, the call names the change.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 
 from pyro_devguide._pyro import peel
-from pyro_devguide.calls import Call
 from pyro_devguide.capture.guards.memento import Change, Memento, undone
 from pyro_devguide.capture.guards.reachable import ReachableState
 from pyro_devguide.capture.guards.watch import torch_settings
-from pyro_devguide.fitting.checks.sites import listed
+from pyro_devguide.errors import listed
 from pyro_devguide.model.arguments import named_arguments
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.fingerprint import MOST_PARTS, Fingerprint
@@ -64,14 +62,6 @@ class AsFitted:
             self._verdict = signature, self._material(changes)
         return self._verdict[1]
 
-    @contextmanager
-    def __call__(self, changes: Sequence[Change], sparing: Call | None = None) -> Iterator[None]:
-        """Undo ``changes`` within this block, but none in the arguments that it is ``sparing``."""
-        if changes and sparing is not None:
-            changes = _outside(changes, sparing)
-        with undone(changes):
-            yield
-
     def _roots(self) -> dict[str, Any]:
         data = self._sampler.data
         arguments = named_arguments(data.user_model, data.call)
@@ -99,7 +89,7 @@ class AsFitted:
         data = self._sampler.data
         # The fingerprint covers neither the guide nor every minibatch.
         unseen = {id(each) for each in own if each.is_data and data.part_count > MOST_PARTS}
-        unseen |= set(map(id, own)) - set(map(id, _outside(own, self._own_guide())))
+        unseen |= set(map(id, own)) - set(map(id, outside(own, self._own_guide())))
 
         def changed_sites(some: Sequence[Change]) -> list[str]:
             with undone([*modes, *some]):
@@ -123,7 +113,7 @@ class AsFitted:
         return material
 
 
-def _outside(changes: Sequence[Change], root: Any) -> list[Change]:
+def outside(changes: Sequence[Change], root: Any) -> list[Change]:
     """The changes that lie out of reach of ``root``."""
     state = ReachableState({"root": root})
     places = {(id(each.holder), getattr(each, "key", None)) for each in state.watched}

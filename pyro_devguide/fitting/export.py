@@ -16,10 +16,11 @@ from pyro_devguide.errors import FitWarning
 from pyro_devguide.mcmc.mixing import Mixing
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.kinds import LATENT
+from pyro_devguide.model.structure import Node
 from pyro_devguide.posterior import tables
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.likelihood import Likelihood
-from pyro_devguide.posterior.observations import observations
+from pyro_devguide.posterior.observations import Observations
 from pyro_devguide.posterior.replicating import CannotSample
 from pyro_devguide.posterior.stored import ChainSampler
 from pyro_devguide.posterior.sweep import full_shape
@@ -92,14 +93,28 @@ def tree(
     else:
         values = sampler.draws(count, names)
     groups = {"posterior": label(values, chains=chains), **groups}
-    if observed and log_likelihood and data.reported(*LATENT) == data.survey.names(*LATENT):
-        # A log density has no event dimensions.
-        batches = {name: _of_batch(data.survey.sites[name]) for name in observed}
-        scores = Likelihood(sampler, observed).drawn(count, values)
-        groups["log_likelihood"] = label(scores, sites=batches, dims=None, chains=chains)
+    is_whole = all(
+        data.reported(*k) == data.survey.names(*k) for k in (LATENT, ["observed", "factor"])
+    )
+    if log_likelihood and is_whole and (scored := Observations(data)).sites:
+        scores = Likelihood(sampler, scored).drawn(count, values)
+        rows_of = {
+            name: _of_rows(
+                data.survey.sites[name], data.structure.sites[name], scored.sites[name].rows
+            )
+            for name in scores
+        }
+        named = {
+            n: d
+            for n, d in (dims or {}).items()
+            if n in rows_of and rows_of[n].shape == data.survey.sites[n].shape
+        }
+        groups["log_likelihood"] = label(scores, sites=rows_of, dims=named, chains=chains)
+        groups["log_likelihood"].attrs.update(left_out=", ".join(scored.unscored))
     if observed and predictive:
-        given = observations(data, observed)
-        groups["observed_data"] = label({n: each.shown for n, each in given.items()}, chains=None)
+        given = Observations(data, observed).sites
+        shown = {name: each.shown for name, each in given.items() if each.shown is not None}
+        groups["observed_data"] = label(shown, chains=None)
         try:
             groups["posterior_predictive"] = label(
                 sampler.replicates(count, observed, values), chains=chains
@@ -119,6 +134,8 @@ def tree(
     return xr.DataTree.from_dict({key: tables.without_slashes(g) for key, g in groups.items()})
 
 
-def _of_batch(site: tables.TracedSite) -> tables.TracedSite:
-    shape = site.shape[: max(0, len(site.shape) - site.event_dim)]
-    return dataclasses.replace(site, shape=shape, event_dim=0)
+def _of_rows(site: tables.TracedSite, node: Node, rows: Sequence[int]) -> tables.TracedSite:
+    """A site without the dimensions that lie within one observation."""
+    split = len(rows) - (len(node.shape) - node.events)
+    shape = site.shape[: max(0, len(site.shape) - site.event_dim + split)]
+    return dataclasses.replace(site, shape=shape, event_dim=split)

@@ -52,11 +52,18 @@ class Snapshot:
             yield
 
     @contextmanager
-    def values(self) -> Iterator[None]:
-        """Like `store`, and the tensors have their old values, even if trained again since."""
+    def values(self, to_train: bool = False) -> Iterator[None]:
+        """Like `store`, and the tensors have their old values, even if trained again since.
+
+        Whatever the block does ``to_train`` them is undone as well.
+        """
         with self.store(), ExitStack() as undo:
             for tensor, value in self._values:
-                if tensor.shape == value.shape and not tensor.equal(value.to(tensor)):
-                    undo.callback(tensor.data.copy_, tensor.detach().clone())
-                    tensor.data.copy_(value)
+                if tensor.shape == value.shape and (to_train or not tensor.equal(value.to(tensor))):
+                    undo.callback(_assign, tensor, tensor.detach().clone())
+                    _assign(tensor, value)
             yield
+
+
+def _assign(tensor: Tensor, value: Tensor) -> None:
+    tensor.data.copy_(value)

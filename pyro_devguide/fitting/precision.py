@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pyro_devguide.calls import Program
 from pyro_devguide.capture.strict import excuse
-from pyro_devguide.fitting.checks.sites import listed
+from pyro_devguide.errors import listed
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer
 from pyro_devguide.fitting.loop.run import Run

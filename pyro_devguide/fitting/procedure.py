@@ -6,34 +6,44 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from pyro.optim import PyroOptim
 
 from pyro_devguide.calls import Call, Key, Program
 from pyro_devguide.data.minibatch import source
-from pyro_devguide.errors import INVALID
+from pyro_devguide.errors import INVALID, listed
 from pyro_devguide.fitting.as_fitted import ChangedError
-from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.fitting.choice import trainer_for
 from pyro_devguide.fitting.loop.progress import progress_bar
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.loop.trainer import Trainer
+from pyro_devguide.fitting.ownership import Snapshot
 from pyro_devguide.fitting.precision import NeedsFloat64, Precision
 from pyro_devguide.fitting.refine import Posterior, Refine, Refinement
 from pyro_devguide.parallel import ALONE, Sharding
 from pyro_devguide.placement.choice import Request, gather, nominate
 from pyro_devguide.placement.place import is_half
 from pyro_devguide.placement.promotion import InFloat64, has_float64
+from pyro_devguide.posterior.labels import check_labels
+from pyro_devguide.posterior.tables import Labels
 from pyro_devguide.rng import Streams
 
 MAX_STEPS = 50_000
 ONLY_OPEN = "only_open"
-"""The key with which `load_fit` marks a state."""
+"""The key with which `load_fit` marks a state. It holds the options that opening overrides."""
 
 Callback = Callable[[Run], object]
+
+
+class Outcome(NamedTuple):
+    """A finished run, what it gave, and its parameters as they were before any training."""
+
+    run: Run
+    posterior: Posterior
+    untrained: Snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +67,14 @@ class Procedure:
     state: Mapping[str, Any] | None
     seed: int
     progress: bool | None
+    coords: Labels
 
-    def carry_out(self) -> tuple[Run, Posterior]:
+    def afresh(self) -> Procedure:
+        """The same fit from its start, in silence and in one process."""
+        given = (self.state or {}).get(ONLY_OPEN, {})
+        return replace(self, state=None, sharding=None, callbacks=(), progress=False, **given)
+
+    def carry_out(self) -> Outcome:
         state = self.state
         if state is not None and "promoted_from" in state:
             return self._attempt(state, getattr(torch, state["promoted_from"]))
@@ -78,7 +94,7 @@ class Procedure:
 
     def _attempt(
         self, state: Mapping[str, Any] | None, promoted_from: torch.dtype | None
-    ) -> tuple[Run, Posterior]:
+    ) -> Outcome:
         model = self.model if promoted_from is None else InFloat64(promoted_from)(self.model)
         may_promote = promoted_from is None and not self._only_opens
         with self._promoting_on_faults(lambda: may_promote and state is None):
@@ -87,10 +103,13 @@ class Procedure:
             trainer.agree()
             if not (trainer.parameters or trainer.data.survey.names("enumerated")):
                 raise ValueError("There is nothing to fit: no latent site or parameter.")
-            run = Run(trainer, self.optimizer, streams)
+            check_labels(self.coords, trainer.data.survey)
+            untrained, run = Snapshot(trainer.tensors()), Run(trainer, self.optimizer, streams)
             is_new = state is None or self._resume(run, state)
             with self._promoting_on_faults(lambda: may_promote and run.failed):
-                return run, self._complete(run, is_new, Precision(run, may_promote))
+                return Outcome(
+                    run, self._complete(run, is_new, Precision(run, may_promote)), untrained
+                )
         finally:
             trainer.close()
 

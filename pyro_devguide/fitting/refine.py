@@ -49,6 +49,8 @@ class Posterior(NamedTuple):
     pareto_k: float
     problems: tuple[str, ...]
     converged: bool
+    can_sample: bool
+    """Whether ``refine=True`` would work."""
     divergences: int = 0
     dropped_divergences: int = 0
 
@@ -79,7 +81,8 @@ class Refinement:
             obstacle = Target(self.density).obstacle()
         if self.forced and obstacle is not None:
             raise ValueError(f"refine=True cannot work here: {obstacle}.")
-        self.may_sample = asked and obstacle is None
+        self.can_sample = obstacle is None
+        self.may_sample = asked and self.can_sample
         self.remedy = "Pass refine=True to go on with MCMC."
         if obstacle is not None:
             self.remedy = f"MCMC would mend that, but {obstacle}."
@@ -113,7 +116,7 @@ class Refinement:
         problems = self._guide_problems(sampler, diagnosis)
         failed = (problems or diagnosis.doubtful) and not diagnosis.cut
         due = self.may_sample and (self.forced or failed or saved is not None)
-        of_guide = Posterior(sampler, *diagnosis[:2], (), run.schedule.converged)
+        of_guide = Posterior(sampler, *diagnosis[:2], (), run.schedule.converged, self.can_sample)
         if saved is None and (not due or run.stopped):
             return of_guide._replace(problems=self._explained(sampler, problems))
 

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-import numbers
+import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Never
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.errors import FitWarning
-from pyro_devguide.fitting import export, plots
-from pyro_devguide.fitting.as_fitted import AsFitted, ChangedError
-from pyro_devguide.fitting.checks.sites import listed
-from pyro_devguide.fitting.loo import Loo, leave_one_out
+from pyro_devguide.calls import refuse_keywords
+from pyro_devguide.capture.record import frames
+from pyro_devguide.errors import FitWarning, listed
+from pyro_devguide.fitting import export, notebook, plots
+from pyro_devguide.fitting.as_fitted import ChangedError
+from pyro_devguide.fitting.fitted import Fitted, check_count, chosen
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.run import Run
-from pyro_devguide.fitting.ownership import Snapshot
 from pyro_devguide.fitting.refine import Posterior
+from pyro_devguide.fitting.validation.loo import MAX_REFITS, Loo
 from pyro_devguide.model.kinds import LATENT
-from pyro_devguide.posterior import tables
+from pyro_devguide.posterior.labels import copied_labels, plain_labels
 from pyro_devguide.posterior.likelihood import Likelihood
-from pyro_devguide.posterior.observations import observations
-from pyro_devguide.posterior.prediction import Prediction
 from pyro_devguide.posterior.stored import ChainSampler
+from pyro_devguide.posterior.tables import Labels
+from pyro_devguide.prediction.prediction import Query
 from pyro_devguide.threads import exclusively
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class FitResult:
@@ -61,26 +63,29 @@ class FitResult:
         (torch.Size([100]), torch.Size([100, 3]))
     """
 
-    def __init__(self, run: Run, posterior: Posterior, refit: Callable[..., FitResult]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        posterior: Posterior,
+        fitted: Fitted,
+        coords: Labels,
+        go_on: Callable[..., FitResult],
+    ) -> None:
         self.guide = run.trainer.guide
         self.losses: Tensor = run.losses()
         self.steps: int = run.step
         self.backend: str | None = run.backend
         self.converged: bool = posterior.converged
         self.interrupted: bool = run.stopped
-        self.elbo, self.pareto_k, self.problems = (
-            posterior.elbo,
-            posterior.pareto_k,
-            posterior.problems,
-        )
+        self.elbo, self.pareto_k = posterior.elbo, posterior.pareto_k
+        self.problems = posterior.problems
         self.divergences, self.dropped_divergences = posterior[-2:]
         self.density_dtype: torch.dtype = run.trainer.data.survey.dtype
-        self._sampler, self._refit = posterior.sampler, refit
-        self._streams, self._calls = run.streams, 0
-        self._parameters = Snapshot(run.trainer.tensors())
-        self._as_fitted = AsFitted(self._sampler, run.fingerprint)
-        self._state = run.state_dict(self._as_fitted.fingerprint)
-        self._noted: set[str] = set()  # Sites of which a prediction has warned.
+        self._fitted, self._sampler, self._go_on = fitted, fitted.sampler, go_on
+        self._coords = coords
+        self._state = run.state_dict(fitted.as_fitted.fingerprint) | {
+            "coords": plain_labels(coords)
+        }
 
     @property
     def method(self) -> str:
@@ -92,13 +97,27 @@ class FitResult:
         return not self.problems
 
     def __repr__(self) -> str:
-        guide = getattr(self.guide, "__name__", type(self.guide).__name__)
+        guide = _name(self.guide)
         precision = ", density_dtype=float64" if self._sampler.data.promotion else ""
         return (
             f"FitResult(method={self.method}, guide={guide}, steps={self.steps}, "
             f"elbo={self.elbo:.6g}, converged={self.converged}, pareto_k={self.pareto_k:.2f}, "
             f"reliable={self.reliable}{precision})"
         )
+
+    def _repr_html_(self) -> str:
+        facts = {"draws": self.method, "guide": _name(self.guide), "steps": f"{self.steps:,}"}
+        facts |= {"ELBO": f"{self.elbo:.6g}", "computed in": _name(self.density_dtype)}
+        is_sampled, summary = self.method == "mcmc", None
+        facts |= (
+            {"divergences": str(self.divergences)}
+            if is_sampled
+            else {"Pareto k": f"{self.pareto_k:.2f}"}
+        )
+        if self._sampler.data.survey.size(*LATENT) <= notebook.MOST_VALUES:
+            with suppress(ChangedError):
+                summary = self.summary(sites=self._sampler.data.reported(*LATENT))
+        return notebook.page(self.problems, facts, summary)
 
     def draws(
         self, count: int = 1000, *, sites: Sequence[str] | None = None, seed: int | None = None
@@ -113,8 +132,8 @@ class FitResult:
             sites: The sites to return. By default, all.
             seed: Makes the draws repeatable.
         """
-        names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
-        with self._drawing(count, seed, self._sampler.runs_model(names)):
+        names = chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
+        with self._fitted.drawing(count, seed, self._sampler.runs_model(names)):
             return self._sampler.draws(count, names)
 
     def predictive(
@@ -122,93 +141,125 @@ class FitResult:
         count: int = 1000,
         *args: Any,
         kwargs: Mapping[str, Any] | None = None,
+        coords: Labels | None = None,
         sites: Sequence[str] | None = None,
         keep: Sequence[str] = (),
         redraw: Sequence[str] = (),
         seed: int | None = None,
+        **unexpected: Never,
     ) -> dict[str, Tensor]:
         """Draw the observed sites from the posterior predictive distribution.
 
         With no arguments for the model, this replicates the fitted data. With new ones, an
-        observation may be ``None``; one that is given is replicated, but passed on as it is. An
-        entry of a latent site keeps its posterior if the fit had its position, and the arguments
-        along its plate are unchanged there. Other entries come from the prior.
+        observation may be ``None``; one that is given is replicated, but passed on as it is.
+        Latent entries that stand for units of the fit keep their posterior, and new ones are drawn
+        given the values passed for them. The manual's page on predicting has the rule.
 
         Args:
             count: How many draws to make.
             *args: New arguments for the model.
             kwargs: New keyword arguments.
+            coords: Labels of the new entries, to be matched with those that `fit` was given.
             sites: The sites to return. By default, all but the fit's latent ones.
             keep: Latent sites to keep wherever the fit had them, and observed ones not to draw.
-            redraw: Latent sites to draw from their prior, and observed ones to pass on as drawn.
+            redraw: Latent sites whose entries are all new, and observed ones to pass on as drawn.
             seed: Makes the draws repeatable.
 
         Returns:
             Draws by site, each of shape ``(count, *site shape)``.
         """
-        sampler, data = self._sampler, self._sampler.data
+        refuse_keywords(self.predictive, unexpected)
+        fitted, sampler, data = self._fitted, self._sampler, self._sampler.data
         drawn = data.survey.names(*LATENT, "observed")
-        keep, redraw = _chosen(keep, drawn), _chosen(redraw, drawn)
+        keep, redraw = chosen(keep, drawn), chosen(redraw, drawn)
         if both := set(keep) & set(redraw):
             raise ValueError(f"Site {min(both)!r} is in both keep and redraw.")
-        with self._drawing(count, seed):
-            if not (args or kwargs):
-                names = self._observed(sites, "pass predictive() the model's arguments")
+        labels = self._state["coords"], plain_labels(copied_labels(coords))
+        if unmatched := labels[1].keys() - labels[0].keys():
+            raise ValueError(
+                f"The fit has no labels for {listed(sorted(unmatched))}. Pass coords= to fit."
+            )
+        if not (args or kwargs or coords):
+            fitted.check_rows("pass predictive() the model's arguments")
+            names = chosen(sites, data.survey.names("observed"))
+            with fitted.drawing(count, seed):
                 kept = [name for name in data.reported(*LATENT) if name not in redraw]
                 return sampler.replicates(count, names, sampler.draws(count, kept), keep)
-            prediction = Prediction(sampler, (args, kwargs or {}), keep, redraw)
-            known, fitted = list(prediction.survey.sites), set(data.survey.names(*LATENT, "factor"))
+        call = (args, kwargs or {}) if args or kwargs else data.call
+        with fitted.predicting(Query(call, keep, redraw, labels), count, seed) as prediction:
             names = (
-                [n for n in known if n not in fitted] if sites is None else _chosen(sites, known)
+                prediction.responses()
+                if sites is None
+                else chosen(sites, [*prediction.survey.sites])
             )
             found = prediction.draw(count, names)
-        if unsaid := [name for name in prediction.by_position if name not in self._noted]:
-            self._noted.update(unsaid)
-            warnings.warn(
-                f"Entries of {listed(unsaid)} keep their posterior by position alone, as no "
-                "argument runs along them. If they stand for something new, name the site in "
-                "redraw=; if not, in keep=.",
-                FitWarning,
-                stacklevel=2,
-            )
+        remedy = (
+            "If they are the fit's units, name the site in keep=, or give coords= to fit and to "
+            "predictive. If they are new, name it in redraw=."
+        )
+        _warn(prediction.notes(remedy))
         return found
 
     def log_likelihood(
         self, count: int = 1000, *, sites: Sequence[str] | None = None, seed: int | None = None
     ) -> dict[str, Tensor]:
-        """Each observation's log density under ``count`` draws: ``(count, *batch shape)`` by site.
+        """Each observation's log density under ``count`` draws: ``(count, *rows)`` by site.
 
-        Scales are left out, and a masked observation has 0. The arguments are those of `draws`.
+        A factor in a plate is added to the plate's first observed site, and enumerated sites are
+        summed out. Scales are left out, and a masked or imputed entry has 0. The arguments are
+        those of `draws`.
         """
-        names = self._observed(sites, "it cannot score each row")
-        with self._drawing(count, seed):
-            return Likelihood(self._sampler, names).drawn(count)
+        with self._fitted.drawing(count, seed):
+            observed = self._fitted.observations(sites, "it cannot score each row")
+            found = Likelihood(self._sampler, observed).drawn(count)
+        _warn(observed.caveats())
+        return found
 
-    def loo(self, draws: int | None = None, *, sites: Sequence[str] | None = None) -> Loo:
+    def loo(
+        self,
+        draws: int | None = None,
+        *,
+        sites: Sequence[str] | None = None,
+        max_refits: int = MAX_REFITS,
+        progress: bool | None = None,
+    ) -> Loo:
         """Estimate how well each observation would be predicted, had the fit not seen it.
 
         A `FitWarning` names the observations for which the estimate is in doubt.
 
         Args:
-            draws: How many to use: by default 4,000, or down to 1,000 for very many rows.
-            sites: The observed sites to predict. By default, all.
+            draws: How many to use: by default 4,000, or down to 1,000 for many rows.
+            sites: The observed sites and factors to predict. By default, all.
+            max_refits: If importance sampling fails for no more observations than this, the model
+                is fitted again without each of them.
+            progress: Whether to show a bar. By default, only on a terminal.
         """
-        names, data = self._observed(sites, "it cannot leave out each row"), self._sampler.data
-        if not names:
-            raise ValueError("The model has no observed site to leave out.")
-        with self._drawing(draws or 1, 0):
-            two = self._sampler.draws(2, data.survey.names("continuous")[:1]).values()
-            if self.method == "variational" and any(each[0].equal(each[1]) for each in two):
-                raise ValueError("A point estimate has no loo(). Fit with a guide that has spread.")
-            observed = observations(data, names)
-            size = sum(each.seen.numel() for each in observed.values())
-            count = draws if draws is not None else min(max(2**27 // max(size, 1), 1000), 4000)
-            _check_count(count)
-            batches = Likelihood(self._sampler, names).weighted(count)
-            loo = leave_one_out(batches, observed, self.reliable)
-        if doubt := loo.doubt(self.method):
-            warnings.warn(doubt, FitWarning, stacklevel=2)
+        check_count("max_refits", max_refits, 0)
+        loo, notes = self._fitted.loo(draws, sites, max_refits, self.reliable, progress)
+        _warn(notes)
         return loo
+
+    def kfold(
+        self,
+        k: int = 10,
+        groups: Any = None,
+        *,
+        draws: int | None = None,
+        sites: Sequence[str] | None = None,
+        progress: bool | None = None,
+    ) -> Loo:
+        """Like `loo`, by ``k`` fits that each leave out a share of the observations.
+
+        Args:
+            k: How many folds to make. There are no more than there are observations or groups.
+            groups: A label for each observation, or for each entry of their first dimension. Those
+                with one label are left out together, so the estimate is that for a new group.
+        """
+        check_count("k", k, 2)
+        with self._fitted.validating(sites, draws, progress) as validator:
+            found = validator.kfold(k, groups)
+        _warn(validator.notes)
+        return found
 
     def summary(
         self,
@@ -216,18 +267,19 @@ class FitResult:
         *,
         quantiles: Sequence[float] = (0.05, 0.5, 0.95),
         sites: Sequence[str] | None = None,
-        coords: tables.Labels | None = None,
+        coords: Labels | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
     ) -> pd.DataFrame:
         """A table with the mean, sd and quantiles of each scalar in the posterior.
 
         It uses 4,000 draws, or fewer for a site of over 8,000 values. After sampling it uses all
-        the chains' draws, and adds ``ess_bulk``, ``ess_tail`` and ``r_hat``. See ``to_datatree``
-        for the labels.
+        the chains' draws, and adds ``ess_bulk``, ``ess_tail`` and ``r_hat``. Constant entries, such
+        as the zeros of a Cholesky factor, are left out. See ``to_datatree`` for the labels.
         """
-        names = _chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
-        with self._drawing(1 if draws is None else draws, 0, self._sampler.runs_model(names)):
-            return export.summary(self._sampler, names, draws, quantiles, coords, dims)
+        names = chosen(sites, self._sampler.data.reported(*LATENT, "deterministic"))
+        labels = {**self._coords, **(coords or {})}
+        with self._fitted.drawing(draws, 0, self._sampler.runs_model(names)):
+            return export.summary(self._sampler, names, draws, quantiles, labels, dims)
 
     def to_datatree(
         self,
@@ -236,7 +288,7 @@ class FitResult:
         predictive: bool = True,
         log_likelihood: bool | None = None,
         prior: bool = False,
-        coords: tables.Labels | None = None,
+        coords: Labels | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
     ) -> xr.DataTree:
         """The posterior in ArviZ's layout, with plates as dimensions.
@@ -249,20 +301,21 @@ class FitResult:
             predictive: whether to add ``posterior_predictive`` and ``observed_data``.
             log_likelihood: whether to add that group. By default, as ``predictive``.
             prior: whether to add ``prior`` and, with ``predictive``, ``prior_predictive``.
-            coords: labels, by the name of a plate or other dimension. They may be dates, or have
-                several levels.
+            coords: labels besides the fit's, by the name of a plate or other dimension. They may be
+                dates, or have several levels.
             dims: by site, names for the dimensions that are not plates.
         """
         scored = predictive if log_likelihood is None else log_likelihood
-        with self._drawing(1 if draws is None else draws, 0):
-            tree = export.tree(self._sampler, draws, predictive, scored, prior, coords, dims)
+        labels = {**self._coords, **(coords or {})}
+        with self._fitted.drawing(draws, 0):
+            tree = export.tree(self._sampler, draws, predictive, scored, prior, labels, dims)
         tree["posterior"].attrs.update(
             inference_library="pyro_devguide",
             method=self.method,
             steps=self.steps,
             elbo=self.elbo,
             pareto_k=self.pareto_k,
-            density_dtype=str(self.density_dtype).removeprefix("torch."),
+            density_dtype=_name(self.density_dtype),
             dropped_divergences=self.dropped_divergences,
             converged=int(self.converged),  # netCDF has no booleans.
             reliable=int(self.reliable),
@@ -273,20 +326,54 @@ class FitResult:
         """Plot the losses, on ``ax`` or on a new figure."""
         return plots.plot_loss(self.losses, ax)
 
+    def plot_posterior(
+        self, sites: Sequence[str] | None = None, *, tree: Any = None, ax: Any = None
+    ) -> Figure:
+        """Plot each site's draws or intervals.
+
+        Args:
+            sites: The sites to plot. By default, up to 24.
+            tree: Draws from `to_datatree`, in place of new ones. Its prior, if any, is grey.
+            ax: Axes to draw on, one for each site. By default there is a new figure.
+        """
+        tree = self.to_datatree(predictive=False) if tree is None else tree
+        return plots.plot_posterior(tree, sites, ax)
+
+    def plot_predictive(
+        self, sites: Sequence[str] | None = None, *, tree: Any = None, ax: Any = None
+    ) -> Figure:
+        """Plot the data, in black, among their replicates. See `plot_posterior` for the options."""
+        tree = self.to_datatree(400, log_likelihood=False) if tree is None else tree
+        return plots.plot_predictive(tree, sites, ax)
+
+    def plot_ranks(
+        self, sites: Sequence[str] | None = None, *, tree: Any = None, ax: Any = None
+    ) -> Figure:
+        """Plot where each chain's draws rank among all. See `plot_posterior` for the options."""
+        if self.method != "mcmc":
+            remedy = " Fit with refine=True to have some." * self._fitted.can_sample
+            raise ValueError(f"Rank plots compare chains, and these draws are a guide's.{remedy}")
+        tree = self.to_datatree(predictive=False) if tree is None else tree
+        return plots.plot_ranks(tree, sites, ax)
+
     def resume(
         self, *, steps: int | None = None, max_steps: int | None = None, **options: Any
     ) -> FitResult:
         """Train on: for exactly ``steps`` more, or until converged, within ``max_steps`` more."""
+        fitted = self._fitted
         with exclusively():
-            with self._parameters.values():
-                changed = [change.name for change in self._as_fitted.material_changes()]
-            if changed and self._as_fitted.fingerprint:  # With none, each run changes something.
+            with fitted.parameters.values():
+                changed = [change.name for change in fitted.as_fitted.material_changes()]
+            if changed and fitted.as_fitted.fingerprint:  # With none, each run changes something.
                 raise ChangedError(
                     f"{listed(changed)} changed after the fit. To go on with the old model and "
                     "data, undo the change. To fit the new ones, call fit(..., resume=result)."
                 )
-            with self._parameters.store():
-                return self._refit(self._state, steps, max_steps, **options)
+            with fitted.parameters.store():
+                later = self._go_on(self._state, steps, max_steps, **options)
+        untrained = fitted.refitter.untrained
+        later._fitted.refitter = dataclasses.replace(later._fitted.refitter, untrained=untrained)
+        return later
 
     def state_dict(self) -> dict[str, Any]:
         """What ``fit(resume=...)`` takes: CPU tensors and plain Python, with a version."""
@@ -296,41 +383,13 @@ class FitResult:
         """Write the state to a file that loads with ``weights_only=True``."""
         checkpoint.save(self._state, path)
 
-    def _observed(self, sites: Sequence[str] | None, consequence: str) -> list[str]:
-        data = self._sampler.data
-        if data.reported("observed") != data.survey.names("observed"):
-            raise ValueError(f"The fit saw only batches, so {consequence}.")
-        return _chosen(sites, data.survey.names("observed"))
 
-    def _observed_values(self, sites: Sequence[str] | None) -> dict[str, Tensor]:
-        """The values that `loo` predicts, each site's as a vector."""
-        names = self._observed(sites, "it cannot leave out each row")
-        with self._drawing(1, 0):
-            found = observations(self._sampler.data, names)
-        return {name: each.vector() for name, each in found.items()}
-
-    @contextmanager
-    def _drawing(self, count: int, seed: int | None, runs_model: bool = True) -> Iterator[None]:
-        _check_count(count)
-        with exclusively(), self._parameters.values(), torch.no_grad():
-            position = ("call", self._calls) if seed is None else ("seed", seed)
-            self._calls += seed is None
-            changes = self._as_fitted.material_changes() if runs_model else []
-            with self._as_fitted(changes), self._streams("draws", *position):
-                yield
+def _name(thing: Any) -> str:
+    if isinstance(thing, torch.dtype):
+        return str(thing).removeprefix("torch.")
+    return getattr(thing, "__name__", type(thing).__name__)
 
 
-def _check_count(count: int) -> None:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
-        raise ValueError(f"The number of draws must be a positive integer, not {count!r}.")
-
-
-def _chosen(wanted: Sequence[str] | None, known: list[str]) -> list[str]:
-    if wanted is None:
-        return known
-    wanted = [wanted] if isinstance(wanted, str) else list(wanted)
-    if unknown := set(wanted) - set(known):
-        raise ValueError(
-            f"There is no such site as {min(unknown)!r}; the first few are {known[:10]}."
-        )
-    return wanted
+def _warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        warnings.warn(note, FitWarning, stacklevel=frames.user_level())

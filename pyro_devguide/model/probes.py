@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import pyro
@@ -11,6 +12,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_devguide import _pyro
+from pyro_devguide.calls import Program
 from pyro_devguide.model.kinds import kind_of
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.placement.place import tensors_in
@@ -44,9 +46,24 @@ def init_to_origin(site: Any) -> Tensor:
     return transform(like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
 
 
+def init_shifted(init: Program, shift: Callable[[Tensor], Tensor], pick: int) -> Program:
+    """Like ``init`` with ``shift`` applied in unconstrained space. Finite sites take one value."""
+
+    def shifted(site: Any) -> Tensor | None:
+        fn = site["fn"]
+        if kind_of(site) != "continuous":
+            return fn.enumerate_support()[pick] if fn.has_enumerate_support else None
+        transform = bijection(fn.support)
+        return transform(shift(transform.inv(init(site))))
+
+    return shifted
+
+
+def init_unevenly(site: Any) -> Tensor | None:
+    """Near the origin. Equal effects would hide the column that picks among them."""
+    return init_shifted(init_to_origin, lambda x: x + 0.3 + 0.1 * torch.rand_like(x), -1)(site)
+
+
 def init_off_centre(site: Any) -> Tensor | None:
     """The same for every row, and not zero, at which a coefficient would hide what it scales."""
-    if kind_of(site) == "continuous":
-        transform = bijection(site["fn"].support)
-        return transform(transform.inv(init_to_origin(site)) + 0.3)
-    return site["fn"].enumerate_support()[-1] if site["fn"].has_enumerate_support else None
+    return init_shifted(init_to_origin, lambda x: x + 0.3, -1)(site)

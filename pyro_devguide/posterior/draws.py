@@ -20,7 +20,7 @@ from pyro_devguide.model.handlers import Collect, Hold, Values
 from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.replicating import Replicating
+from pyro_devguide.posterior.replicating import Replicating, Replication
 from pyro_devguide.posterior.sweep import Sweep
 from pyro_devguide.posterior.vectorized import chunks, voided
 from pyro_devguide.posterior.watched import shared_sites, watched
@@ -62,7 +62,8 @@ class Sampler:
         key = "replicates", tuple(names), tuple(latent), tuple(keep)
         if key not in self._sweeps:
             model, observed = self.data.model, set(survey.names("observed"))
-            run = functools.partial(predicted, model, self.guide, names, observed, keep, {})
+            how = Replication(observed, keep)
+            run = functools.partial(predicted, model, self.guide, names, how)
             self._sweeps[key] = Sweep(self.data, self.guide, run)
         return self._sweeps[key].gather(count, names, self.elements, latent)
 
@@ -150,13 +151,11 @@ def predicted(
     model: Program,
     guide: Program,
     names: Sequence[str],
-    redrawn: Collection[str],
-    fixed: Collection[str],
-    partly_kept: Values,
+    how: Replication,
     call: Call,
     rows: Values,
 ) -> Values:
     """One run for a `Sweep`, under `Replicating`. The guide only says where the model runs."""
-    with Replicating(set(names), redrawn, fixed, partly_kept) as found:
+    with Replicating(set(names), how) as found:
         placed_pair(model, guide)[0](*call[0], **call[1])
     return {name: found.values[name] for name in names}

@@ -1,9 +1,13 @@
-"""The default ELBO of `fit` and `LogDensity`, which sums out enumerated sites in a graph."""
+"""Sums out enumerated sites: in the default ELBO of `fit` and `LogDensity`, and for each row."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
+import torch
+from opt_einsum import get_symbol
 from pyro.ops.contract import contract_tensor_tree
 from pyro.ops.rings import LogRing
 from pyro.poutine import Trace
@@ -56,6 +60,42 @@ def _elbo(model_trace: Trace, guide_trace: Trace) -> Tensor:
         sizes = {
             d: n for f in everything for d, n in zip(_pyro.packed_dims(f), f.shape, strict=True)
         }
-        marginals = contract_tensor_tree(factors, summed, ring=_Ring(dim_to_size=sizes))
-        terms += [scale * factor.sum() for group in marginals.values() for factor in group]
+        sums = contract_tensor_tree(factors, summed, ring=_Ring(dim_to_size=sizes))
+        terms += [scale * factor.sum() for group in sums.values() for factor in group]
     return sum(terms[1:], terms[0])
+
+
+class Factor(NamedTuple):
+    """Log densities of shape ``(draws, *variables, *plates)``, for some enumerated variables."""
+
+    values: Tensor
+    variables: tuple[int, ...]
+    plates: tuple[Hashable, ...]
+
+    def over(self, variables: Sequence[int]) -> Tensor:
+        """The values with a dimension for each of more variables. Both lists are sorted."""
+        sizes = dict(zip(self.variables, self.values.shape[1:], strict=False))
+        rest = self.values.shape[1 + len(self.variables) :]
+        return self.values.reshape(len(self.values), *(sizes.get(v, 1) for v in variables), *rest)
+
+
+@torch.enable_grad()
+def marginals(factors: Sequence[Factor], wanted: Sequence[int]) -> tuple[Tensor, ...]:
+    """The posterior probabilities of the variables of some factors, given all the factors.
+
+    They are the gradient of the log of the sum.
+    """
+    leaves = [factor.values.detach().requires_grad_() for factor in factors]
+    letters: dict[Hashable, str] = defaultdict(lambda: get_symbol(len(letters)))
+    tree: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
+    sizes, summed = dict[str, int](), set[str]()
+    for leaf, (_, variables, plates) in zip(leaves, factors, strict=True):
+        inner = "".join(letters[variable] for variable in variables)
+        outer = letters[None] + "".join(letters["plate", plate] for plate in plates)
+        dims = outer[0] + inner + outer[1:]
+        tree.setdefault(frozenset(outer), []).append(_pyro.pack(leaf.view_as(leaf), dims))
+        sizes.update(zip(dims, leaf.shape, strict=True))
+        summed.update(inner)
+    sums = contract_tensor_tree(tree, summed, ring=_Ring(dim_to_size=sizes))
+    totals = [term.sum() for terms in sums.values() for term in terms]
+    return torch.autograd.grad(totals, [leaves[index] for index in wanted])

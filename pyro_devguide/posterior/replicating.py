@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from pyro.distributions import Dirichlet, DirichletMultinomial
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import LowRankMultivariateNormal, MultivariateNormal
+from torch.distributions import LowRankMultivariateNormal, Multinomial, MultivariateNormal
 
-from pyro_devguide.errors import FitWarning, first_line
+from pyro_devguide.errors import first_line
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.kinds import bare, kind_of
+from pyro_devguide.model.terms import Entries
+
+GAUSSIAN = (MultivariateNormal, LowRankMultivariateNormal)
+"""The distributions of which part of an event can be drawn, given the rest."""
 
 
 class CannotSample(ValueError):
@@ -24,41 +28,42 @@ class CannotSample(ValueError):
         super().__init__(f"{self.cause} Name it in keep=, or give it what it needs to sample.")
 
 
+class Replication(NamedTuple):
+    """How `Replicating` treats some sites."""
+
+    redrawn: Container[str]
+    """Observed sites that pass their replicate on, in place of the given value."""
+    fixed: Container[str]
+    """Observed sites that get no replicate."""
+    partly_kept: Mapping[str, Tensor] = {}
+    """For latent sites whose value is held, the entries that are to stay so."""
+    placeholders: Mapping[str, Tensor] = {}
+    """For observed sites, the entries whose given values mean nothing."""
+
+
 class Replicating(Messenger):
-    """Gathers in ``values`` the sites that are ``wanted``, with a replicate for an observed one.
+    """Gathers in ``values`` the sites that are ``wanted``, with a replicate for an observed one."""
 
-    Args:
-        redrawn: Observed sites that pass their replicate on, in place of the given value.
-        fixed: Observed sites that get no replicate.
-        partly_kept: For latent sites whose value is held, the entries that are to stay so.
-    """
-
-    def __init__(
-        self,
-        wanted: Container[str],
-        redrawn: Container[str],
-        fixed: Container[str],
-        partly_kept: Mapping[str, Tensor],
-    ) -> None:
+    def __init__(self, wanted: Container[str], how: Replication) -> None:
         super().__init__()
-        self.wanted, self.redrawn, self.fixed = wanted, redrawn, fixed
-        self.partly_kept = partly_kept
+        self.wanted, self.how = wanted, how
         self.values: Values = {}
 
     def _pyro_post_sample(self, msg: Any) -> None:
-        name, value = msg["name"], msg["value"]
-        if name in self.partly_kept:
-            value = msg["value"] = _completed(name, msg["fn"], value, self.partly_kept[name])
-        elif kind_of(msg) == "observed" and name not in self.fixed:
-            if name in self.redrawn:
-                value = msg["value"] = _replicate(name, msg["fn"], torch.as_tensor(value))
+        name, value, how = msg["name"], msg["value"], self.how
+        if name in how.partly_kept:
+            value = msg["value"] = completed(msg["fn"], value, how.partly_kept[name])
+        elif kind_of(msg) == "observed" and name not in how.fixed:
+            if name in how.redrawn:
+                value = msg["value"] = _replicate(msg, how.placeholders.get(name))
             elif name in self.wanted:
-                value = _replicate(name, msg["fn"], torch.as_tensor(value))
+                value = _replicate(msg, how.placeholders.get(name))
         if name in self.wanted:
             self.values.setdefault(name, value)
 
 
-def _replicate(name: str, fn: Any, observed: Tensor) -> Tensor:
+def _replicate(site: Any, placeholders: Tensor | None) -> Tensor:
+    name, fn, observed = site["name"], site["fn"], torch.as_tensor(site["value"])
     batch = observed.shape[: max(0, observed.dim() - len(fn.event_shape))]
     try:
         batch = torch.broadcast_shapes(fn.batch_shape, batch)
@@ -67,6 +72,8 @@ def _replicate(name: str, fn: Any, observed: Tensor) -> Tensor:
             f"Site {name!r} is given values of shape {tuple(observed.shape)}, but the other "
             f"arguments give it the shape {tuple(fn.shape())}. Pass None, or make them agree."
         ) from None
+    if isinstance(Entries.unwrapped(fn), Multinomial | DirichletMultinomial):
+        return _with_same_totals(Entries.of(site), placeholders)
     try:
         value = fn.expand(batch).sample()
     except (NotImplementedError, AssertionError) as error:
@@ -77,22 +84,31 @@ def _replicate(name: str, fn: Any, observed: Tensor) -> Tensor:
     return value
 
 
-def _completed(name: str, prior: Any, held: Tensor, kept: Tensor) -> Tensor:
+def _with_same_totals(entries: Entries, placeholders: Tensor | None) -> Tensor:
+    """A multinomial's density takes each row's total from the row, but its sampler has only one."""
+    law, totals = entries.base.expand(entries.shape), entries.value.sum(-1)
+    shares = law.probs if isinstance(law, Multinomial) else Dirichlet(law.concentration).sample()
+    is_known = totals.isfinite() & entries.mask
+    if placeholders is not None:
+        is_known = is_known & ~placeholders.to(totals.device)
+    counts = totals.where(is_known, law.total_count).to(shares).expand(entries.shape)[..., None]
+    # Halve the classes until each stands alone, and divide each part's count by a binomial.
+    levels = (shares.shape[-1] - 1).bit_length()
+    padded = torch.nn.functional.pad(shares, (0, 2**levels - shares.shape[-1]))
+    for level in range(levels):
+        left, right = padded.unflatten(-1, (2**level, 2, -1)).sum(-1).unbind(-1)
+        first = torch.binomial(counts, (left / (left + right)).nan_to_num(0.0))
+        counts = torch.stack([first, counts - first], -1).flatten(-2)
+    return counts[..., : shares.shape[-1]]
+
+
+def completed(prior: Any, held: Tensor, kept: Tensor) -> Tensor:
     """``held`` where it is ``kept``, and elsewhere a draw from the prior given those entries."""
-    fresh, base = prior.sample().to(held), bare(prior)
-    events = tuple(range(-len(base.event_shape), 0))
-    whole = kept.all(events, keepdim=True) if events else kept
-    if (kept & ~whole).any():
-        if isinstance(base, MultivariateNormal | LowRankMultivariateNormal):
-            return _conditioned(fresh, base.covariance_matrix, held, kept.to(held))
-        warnings.warn(
-            f"Only some entries of site {name!r} mean what they did in the fit, and a "
-            f"{type(base).__name__} cannot be drawn given those, so all come from the prior. "
-            f"Pass redraw=[{name!r}] if that is what you want.",
-            FitWarning,
-            stacklevel=2,
-        )
-    return torch.where(whole.to(held.device), held, fresh)
+    fresh, base = prior.sample(), bare(prior)
+    held, kept = held.to(fresh), kept.to(fresh.device)
+    if isinstance(base, GAUSSIAN):
+        return _conditioned(fresh, base.covariance_matrix, held, kept.to(held))
+    return torch.where(kept, held, fresh)
 
 
 def _conditioned(fresh: Tensor, covariance: Tensor, held: Tensor, kept: Tensor) -> Tensor:

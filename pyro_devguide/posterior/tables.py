@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_devguide.model.arguments import numbers_of
 from pyro_devguide.model.survey import TracedSite
-from pyro_devguide.placement.place import is_half
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,11 +74,11 @@ def dataset(
         lead = values[members[0]].shape[: int(drawn)]
         shape = values[members[0]].shape[int(drawn) :]
         stack = torch.stack([values[member] for member in members], len(lead))
-        array = _to_numpy(stack).reshape((*lead, *map(len, indices), *shape))
+        array = numbers_of(stack).reshape((*lead, *map(len, indices), *shape))
 
-        names = [f"{name}_index" + f"_{i}" * (len(indices) > 1) for i in range(len(indices))]
+        names = index_names(name, len(indices))
         labels.update(zip(names, indices, strict=True))
-        names += _dimension_names(name, sites[members[0]], len(shape), (dims or {}).get(name, ()))
+        names += dimension_names(name, sites[members[0]], len(shape), (dims or {}).get(name, ()))
         for axis, size in enumerate(array.shape[len(lead) :]):
             # xarray allows a name one size, and a variable cannot also be a dimension.
             while names[axis] in reserved or sizes.setdefault(names[axis], size) != size:
@@ -144,7 +144,7 @@ def summarise(
     quantiles: Sequence[float],
     more: Callable[[np.ndarray], Mapping[str, np.ndarray]] = lambda draws: {},
 ) -> pd.DataFrame:
-    """One row for each scalar, named like ``slope[height]``.
+    """One row for each scalar that varies, named like ``slope[height]``.
 
     ``more`` gives further columns by name, from draws of shape ``(chains, draws, scalars)``.
     """
@@ -157,10 +157,10 @@ def summarise(
         if name in posterior.coords:
             continue
         labels = [_texts(posterior.variables[dim].values) for dim in variable.dims[2:]]
-        rows += [
-            f"{name}[{', '.join(key)}]" if key else str(name) for key in itertools.product(*labels)
-        ]
         draws = variable.values.reshape(variable.shape[0] * variable.shape[1], -1)
+        keys = itertools.compress(itertools.product(*labels), shown := _worth_showing(draws))
+        rows += [f"{name}[{', '.join(key)}]" if key else str(name) for key in keys]
+        draws = draws if shown.all() else draws[:, shown]
         for start in range(0, draws.shape[1], 1024):
             part = np.ascontiguousarray(draws[:, start : start + 1024].T, dtype=np.float64)
             with np.errstate(invalid="ignore", over="ignore"):
@@ -173,11 +173,23 @@ def summarise(
     return pd.DataFrame(table, pd.Index(rows, name="site"), columns)
 
 
+def _worth_showing(draws: np.ndarray) -> np.ndarray:
+    """The entries that vary. Point estimates all stay, as do classes, which may be certain."""
+    varies = (draws != draws[0]).any(0)
+    if varies.all() or not varies.any() or np.array_equal(draws, draws.astype(np.float64).round()):
+        return np.ones_like(varies)
+    return varies
+
+
 def _plate_names(site: TracedSite) -> tuple[str, ...]:
     return tuple(plate.name for plate in site.plates)
 
 
-def _dimension_names(name: str, site: TracedSite, count: int, given: Sequence[str]) -> list[str]:
+def index_names(stem: str, loops: int) -> list[str]:
+    return [f"{stem}_index" + f"_{i}" * (loops > 1) for i in range(loops)]
+
+
+def dimension_names(name: str, site: TracedSite, count: int, given: Sequence[str]) -> list[str]:
     """Plates name their dimensions; ``given`` names the others, from the right."""
     names: list[str | None] = [None] * count
     for plate in site.plates:
@@ -191,7 +203,3 @@ def _dimension_names(name: str, site: TracedSite, count: int, given: Sequence[st
     for axis, dim in zip(reversed(unnamed), reversed(given), strict=False):
         names[axis] = dim
     return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(names)]
-
-
-def _to_numpy(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if is_half(tensor.dtype) else tensor).detach().cpu().numpy()

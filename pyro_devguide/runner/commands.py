@@ -11,12 +11,13 @@ import pyro
 import torch
 
 from pyro_devguide import files
-from pyro_devguide.fitting import FitWarning
-from pyro_devguide.fitting.comparison import check_same_data, ranked
+from pyro_devguide.fitting import FitResult, FitWarning
+from pyro_devguide.fitting.comparison import needs_refits, ranked
+from pyro_devguide.fitting.validation.loo import MAX_REFITS, Loo
 from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.parallel import ALONE, Team
-from pyro_devguide.runner import folder, predictions
-from pyro_devguide.runner.experiment import load_experiment
+from pyro_devguide.runner import checks, folder, predictions
+from pyro_devguide.runner.experiment import Experiment, load_experiment
 from pyro_devguide.runner.messages import RunError, note
 from pyro_devguide.runner.reopening import reopen
 from pyro_devguide.runner.report import shown
@@ -100,21 +101,35 @@ def compare(paths: Sequence[Path]) -> None:
     """Print the runs by their leave-one-out estimates, the best first."""
     names = [path.resolve().name for path in paths]
     names = names if len(set(names)) == len(names) else list(map(str, paths))
-    results = {}
+    runs = {}
     for name, path in zip(names, paths, strict=True):
         with _notes_on(name):
-            results[name] = reopen(path)[1]
+            runs[name] = reopen(path)
     estimates = {}
     try:
-        check_same_data({name: each._observed_values(None) for name, each in results.items()})
-        for name, result in results.items():
+        if refits := needs_refits({name: result for name, (_, result) in runs.items()}, None):
+            note("a run has point estimates, so all are scored by refits on ten folds.")
+        for name, (experiment, result) in runs.items():
             with _notes_on(name):
-                estimates[name] = result.loo()
+                estimates[name] = result.kfold() if refits else _loo(name, experiment, result)
         table = ranked(estimates)
     except ValueError as error:
         raise RunError(f"cannot compare: {error}") from error
     print_table(table.rename_axis("run").reset_index(), len(estimates))
     print("\nHigher elpd predicts better. A difference under 4, or twice its se, decides little.")
+
+
+def _loo(name: str, experiment: Experiment, result: FitResult) -> Loo:
+    """Its notes name rows as the run's report does."""
+    row = checks.row_namer(experiment, result)
+
+    def spell(site: str, position: int) -> str:
+        return f"row {row(site, position)} of {site}"
+
+    loo, notes = result._fitted.loo(None, None, MAX_REFITS, result.reliable, None, spell)
+    for text in notes:
+        note(f"{name}: {text}")
+    return loo
 
 
 @contextmanager

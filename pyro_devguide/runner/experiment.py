@@ -46,6 +46,7 @@ class Experiment:
     codings: dict[str, dict[str, Any]]
     # For each row of the table, whether the arguments have it. None if they have all.
     kept: np.ndarray | None
+    row_labels: list[str] | None
 
 
 def load_experiment(config: Config) -> Experiment:
@@ -93,6 +94,7 @@ def load_experiment(config: Config) -> Experiment:
         inputs,
         data.codings,
         data.kept,
+        data.row_labels,
     )
 
 

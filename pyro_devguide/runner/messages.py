@@ -10,6 +10,10 @@ class RunError(Exception):
     """A fault that the user can mend. The command prints its message and no traceback."""
 
 
+class NoValuesError(RunError):
+    """A table lacks a column, or has it empty."""
+
+
 def note(message: str) -> None:
     """Say something that must not pass in silence, but does not stop the run."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK") == "0":  # Say it once.

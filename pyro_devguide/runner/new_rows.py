@@ -14,7 +14,7 @@ import torch
 from pyro_devguide.runner.config import overridden, validate
 from pyro_devguide.runner.data.arguments import Data, load_rows
 from pyro_devguide.runner.experiment import Experiment
-from pyro_devguide.runner.messages import RunError, listed, note, quoted
+from pyro_devguide.runner.messages import NoValuesError, RunError, listed, note, quoted
 from pyro_devguide.runner.roles import Roles
 from pyro_devguide.runner.schema import DataSpec
 
@@ -26,19 +26,22 @@ class NewRows(NamedTuple):
     kept: np.ndarray
     """For each row of the table, whether the arguments have it."""
     labels: list[str] | None
+    unknown: dict[str, torch.Tensor]
+    """For each response, the rows that the table leaves open. They hold values from the fit."""
 
 
 def read_new_rows(
     experiment: Experiment, roles: Roles, path: Path, overrides: Sequence[str]
 ) -> NewRows:
     """Arguments that have no entry for each row stay as they were in the fit."""
-    data, kept = _read(experiment, roles, path, overrides)
-    rows, arguments = int(kept.sum()), dict(experiment.arguments)
+    spec, data, kept = _read(experiment, roles, path, overrides)
+    rows, arguments, unknown = int(kept.sum()), dict(experiment.arguments), {}
     for name, value in arguments.items():
         if name in roles.predictors:
             arguments[name] = _as_fitted(data, name, value, rows, path)
         elif name in roles.responses:  # The model may take its size from one.
             arguments[name] = value[torch.arange(rows, device=value.device) % len(value)]
+            unknown[name] = ~_fill_in(experiment, spec, name, arguments[name], kept)
         elif name in roles.row_counts:
             arguments[name] = rows
     for name in roles.predictors:
@@ -47,7 +50,33 @@ def read_new_rows(
                 arguments[count] = len(levels)
             if unseen := levels[len(experiment.codings[name]["levels"]) :]:
                 note(f"the fit saw no {listed(unseen)} in {quoted(name)}. Each is a new group.")
-    return NewRows(arguments, kept, data.row_labels)
+    return NewRows(arguments, kept, data.row_labels, unknown)
+
+
+def _fill_in(
+    experiment: Experiment, spec: DataSpec, name: str, values: torch.Tensor, kept: np.ndarray
+) -> torch.Tensor:
+    """Write what the table gives of a response into ``values``, and return those rows."""
+    given = torch.zeros(len(values), dtype=torch.bool, device="cpu")
+    spec, dtype = (
+        spec.model_copy(update={"missing": "drop"}),
+        getattr(torch, experiment.config.dtype),
+    )
+    try:
+        with redirect_stderr(io.StringIO()):
+            data, present = load_rows(spec, [name], dtype)
+        found = _as_fitted(data, name, values, int(present.sum()), spec.file[0])
+        levels = (each.get(name, {}).get("levels") for each in (data.codings, experiment.codings))
+        if len(present) != len(kept) or len(set(map(repr, levels))) > 1:
+            raise RunError("it has other rows than the other columns, or a class that is new.")
+    except NoValuesError:
+        return given
+    except RunError as fault:
+        note(f"the predictions do not use the values given for {quoted(name)}: {fault}")
+        return given
+    given = torch.from_numpy(present[kept])
+    values[given.to(values.device)] = found[torch.from_numpy(kept[present]).to(found.device)]
+    return given
 
 
 def _as_fitted(data: Data, name: str, fitted: torch.Tensor, rows: int, path: Path) -> torch.Tensor:
@@ -66,7 +95,7 @@ def _as_fitted(data: Data, name: str, fitted: torch.Tensor, rows: int, path: Pat
 
 def _read(
     experiment: Experiment, roles: Roles, path: Path, overrides: Sequence[str]
-) -> tuple[Data, np.ndarray]:
+) -> tuple[DataSpec, Data, np.ndarray]:
     """The first reading that works, or else the fault of the first."""
     if experiment.config.data.function:
         note(
@@ -81,7 +110,7 @@ def _read(
             faults.append(fault)
         else:
             sys.stderr.write(notes.getvalue())
-            return data
+            return spec, *data
     raise faults[0]
 
 

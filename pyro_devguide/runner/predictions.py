@@ -1,6 +1,5 @@
 """A table of predictions, with a row for each row of a new table."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,12 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pyro_devguide.fitting import FitResult, FitWarning
+from pyro_devguide.fitting import FitResult
 from pyro_devguide.posterior.spill import Spill
 from pyro_devguide.posterior.tables import group_sites
+from pyro_devguide.prediction.prediction import Prediction
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import RunError, note
 from pyro_devguide.runner.new_rows import read_new_rows
+from pyro_devguide.runner.queries import table_query
 from pyro_devguide.runner.roles import Roles, roles
 from pyro_devguide.runner.usercode import blamed_on
 
@@ -29,19 +30,22 @@ def predict(
 ) -> pd.DataFrame:
     with blamed_on("the model"):
         parts = roles(experiment)
-    arguments, kept, labels = read_new_rows(experiment, parts, path, overrides)
-    columns: dict[str, np.ndarray] = {}
-    with ExitStack() as files, blamed_on("predicting"), warnings.catch_warnings():
-        # The codes of categories are the fit's, so their positions do mean the same.
-        warnings.filterwarnings("ignore", ".*by position alone", FitWarning)
+    new = read_new_rows(experiment, parts, path, overrides)
+    kept, labels, columns = new.kept, new.labels, dict[str, np.ndarray]()
+    with ExitStack() as files, blamed_on("predicting"):
+        query, places = table_query(experiment, parts, result._fitted, new)
+        prediction = files.enter_context(result._fitted.predicting(query, 1, None))
         draws: dict[str, tuple[Spill, torch.Size, list[str]]] = {}
-        for batch in _batches(experiment, parts, result, arguments, int(kept.sum())):
+        for batch in _batches(experiment, parts, prediction):
             for name, (values, classes) in batch.items():
+                values = values if places is None else values[:, places.to(values.device)]
                 if name not in draws:
                     draws[name] = files.enter_context(Spill()), values.shape[1:], classes
                 draws[name][0].append(values.flatten(1))
         for name, (spill, shape, classes) in draws.items():
             columns |= _summaries(name, spill, shape, classes, experiment.coords, experiment.dims)
+    for text in prediction.notes("If they are the fit's units, name them with data.row_labels."):
+        note(text)
     if not columns:
         raise RunError("the model has no observed site with a value for each row.")
     if not kept.all():
@@ -53,10 +57,10 @@ def predict(
 
 
 def _batches(
-    experiment: Experiment, parts: Roles, result: FitResult, arguments: dict, rows: int
+    experiment: Experiment, parts: Roles, prediction: Prediction
 ) -> Iterator[dict[str, tuple[torch.Tensor, list[str]]]]:
     """Draws of shape ``(draws, rows, ...)``, with the names of their classes if they have any."""
-    width = rows * max(1, experiment.survey.size("observed") // parts.rows)
+    width = max(1, prediction.survey.size("observed"))
     count = max(experiment.config.draws, min(_MOST_DRAWS, _FEW // width))
     size = max(1, _AT_ONCE // width)
     stems = {
@@ -64,7 +68,7 @@ def _batches(
         for stem, family in group_sites(dict.fromkeys(experiment.survey.names("observed"))).items()
     }
     for start in range(0, count, size):
-        found = result.predictive(min(size, count - start), kwargs=arguments)
+        found = prediction.draw(min(size, count - start), prediction.survey.names("observed"))
         batch = {}
         for stem, (members, indices) in group_sites({n: v.shape for n, v in found.items()}).items():
             # A loop over a single row leaves one site, which is no family.

@@ -43,7 +43,11 @@ def reopen(path: Path) -> tuple[Experiment, FitResult]:
             raise RunError(_changed(path, what))
         with blamed_on(f"opening {path}"):
             pyro.clear_param_store()
-            result = load_fit(checkpoint["fit"], experiment.model, **fit_options(experiment))
+            options = fit_options(experiment) | {
+                "steps": config.fit.steps,
+                "max_steps": config.fit.max_steps,
+            }
+            result = load_fit(checkpoint["fit"], experiment.model, **options)
     return experiment, result
 
 

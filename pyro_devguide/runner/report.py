@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from pyro_devguide.fitting import FitResult
+from pyro_devguide.fitting.plots import MAX_PANELS, SIZE, height_of, most_telling
 from pyro_devguide.runner import plots
 
-MAX_PLOTS = 24
 MAX_CHECK_PLOTS = 6
 MAX_INFLUENTIAL = 20
 MAX_TABLE_ROWS = 500
@@ -19,9 +20,8 @@ MAX_TABLE_ROWS = 500
 def run_report(
     title: str,
     diagnostics: Mapping[str, Any],
-    plot_loss: Callable[[Any], object],
+    result: FitResult,
     tree: Any,
-    prior: Any,
     loo: pd.DataFrame | None,
     summary: pd.DataFrame,
     resolved: str,
@@ -29,23 +29,21 @@ def run_report(
     """The verdict, checks of the model, the posterior, and the config that led to them."""
     posterior = tree["posterior"].to_dataset()
     sizes = {name: posterior.variables[name].size for name in posterior.data_vars}
-    priors = {} if prior is None else prior.data_vars
-    figures = (
-        _figure(n, *plots.posterior_plot(posterior[n], priors.get(n))) for n in _plotted(sizes)
-    )
-    loss = plots.svg(lambda figure: plot_loss(figure.subplots()), *plots.SIZE)
+    names, priors = most_telling(sizes), "prior" in tree
+    figures = (_panel(result.plot_posterior, n, tree, height_of(posterior[n])) for n in names)
+    loss = plots.svg(lambda figure: result.plot_loss(figure.subplots()), *SIZE)
     return _page(
         title,
         _verdict(diagnostics, loo),
         _facts(diagnostics),
-        _replicates(tree),
+        _replicates(result, tree),
         _influential(diagnostics, loo),
         f"<h2>{'Prior against posterior' if priors else 'Posterior'}</h2>",
         "<p>The posterior is blue and the prior grey. Where they agree, the data said little.</p>"
-        * bool(priors),
-        _cut_short(MAX_PLOTS, len(sizes), "variables", "posterior.nc"),
+        * priors,
+        _cut_short(MAX_PANELS, len(sizes), "variables", "posterior.nc"),
         _grid(figures),
-        _ranks(posterior, _plotted(sizes)) if posterior.sizes.get("chain", 1) > 1 else "",
+        _ranks(result, tree, names) if posterior.sizes.get("chain", 1) > 1 else "",
         "<h2>Summary</h2>",
         _cut_short(MAX_TABLE_ROWS, len(summary), "rows", "summary.csv"),
         _table(summary.head(MAX_TABLE_ROWS).reset_index()),
@@ -55,12 +53,11 @@ def run_report(
     )
 
 
-def _replicates(tree: Any) -> str:
+def _replicates(result: FitResult, tree: Any) -> str:
     if "posterior_predictive" not in tree:
         return ""
-    observed, drawn = tree["observed_data"], tree["posterior_predictive"]
-    names = [name for name in drawn.data_vars if observed[name].size > 1][:MAX_CHECK_PLOTS]
-    figures = [_figure(name, *plots.replicate_plot(observed[name], drawn[name])) for name in names]
+    names = [name for name, values in tree["observed_data"].data_vars.items() if values.size > 1]
+    figures = [_panel(result.plot_predictive, name, tree) for name in names[:MAX_CHECK_PLOTS]]
     return bool(figures) * (
         "<h2>Data against replicates</h2><p>The data are black. Each blue line is a data set that "
         "the fitted model simulated. If the data stand out from them, the model misses something."
@@ -71,7 +68,7 @@ def _replicates(tree: Any) -> str:
 def _influential(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> str:
     if loo is None or not diagnostics["loo"]:
         return ""
-    limit, high = diagnostics["loo"]["largest_k"], _high(diagnostics, loo)
+    limit, high = diagnostics["loo"]["k_threshold"], _high(diagnostics, loo)
     text = "Leave-one-out (LOO) finds no row that sways the fit"
     if len(high):
         text = (
@@ -89,15 +86,19 @@ def _influential(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> st
 
 
 def _high(diagnostics: Mapping[str, Any], loo: pd.DataFrame) -> pd.DataFrame:
-    return loo[loo["pareto_k"] > diagnostics["loo"]["largest_k"]]
+    return loo[loo["pareto_k"] > diagnostics["loo"]["k_threshold"]]
 
 
-def _ranks(posterior: Any, names: list[str]) -> str:
-    figures = (_figure(name, *plots.rank_plot(posterior[name])) for name in names[:MAX_CHECK_PLOTS])
+def _ranks(result: FitResult, tree: Any, names: list[str]) -> str:
+    figures = (_panel(result.plot_ranks, name, tree) for name in names[:MAX_CHECK_PLOTS])
     return (
         "<h2>Rank plots</h2><p>Each row shows where one chain's draws rank among all. Rows are "
         f"about level if the chains agree.</p>{_grid(figures)}"
     )
+
+
+def _panel(plot: Callable[..., Any], name: str, tree: Any, height: float = SIZE[1]) -> str:
+    return _figure(name, *plots.panel(plot, name, tree, height))
 
 
 def _figure(name: str, svg: str, caption: str) -> str:
@@ -124,14 +125,6 @@ def shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.2f}" if 10 <= abs(value) < 1e9 else f"{value:#.3g}"
     return f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def _plotted(sizes: Mapping[str, int]) -> list[str]:
-    """The first variables and the largest, in the model's order."""
-    names = [name for name in sizes if sizes[name]]
-    first, rest = names[: MAX_PLOTS // 2], names[MAX_PLOTS // 2 :]
-    largest = set(sorted(rest, key=lambda name: -sizes[name])[: MAX_PLOTS // 2])
-    return first + [name for name in rest if name in largest]
 
 
 def _verdict(diagnostics: Mapping[str, Any], loo: pd.DataFrame | None) -> str:

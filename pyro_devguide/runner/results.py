@@ -29,7 +29,8 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
     """Write every result beside the checkpoint, and return the summary."""
     path, draws = experiment.config.folder, _affordable_draws(experiment)
     labels: dict[str, Any] = {"coords": experiment.coords, "dims": experiment.dims}
-    predictive = draws * experiment.survey.size("observed") <= MAX_PREDICTIVE_VALUES
+    terms = max(experiment.survey.size("observed"), _factor_terms(experiment))
+    predictive = draws * terms <= MAX_PREDICTIVE_VALUES
     if not predictive:
         note(f"predictive draws are left out: they would pass {MAX_PREDICTIVE_VALUES:,} values.")
     with blamed_on("drawing from the posterior"):
@@ -37,9 +38,9 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
         tree = result.to_datatree(draws, predictive=predictive, **labels)
         is_small = experiment.survey.size(*LATENT, "deterministic") <= MAX_CHECKED_VALUES
         prior = checks.prior_draws(experiment, result) if is_small else None
-        is_short = experiment.survey.size("observed") <= MAX_CHECKED_VALUES
+        is_short = terms <= MAX_CHECKED_VALUES
         loo = checks.estimate(result) if is_short else None
-    rows = loo and checks.loo_table(experiment, loo)
+    rows = loo and checks.loo_table(loo, checks.row_namer(experiment, result))
     losses = pd.DataFrame({"step": range(1, len(result.losses) + 1), "loss": result.losses.numpy()})
     diagnostics = {
         "format": folder.FORMAT,
@@ -56,7 +57,7 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
         "converged": bool(result.converged),
         "reliable": bool(result.reliable),
         "problems": list(result.problems),
-        "loo": checks.loo_facts(loo, result) if loo and math.isfinite(loo.se) else None,
+        "loo": checks.loo_facts(loo) if loo and math.isfinite(loo.se) else None,
     }
     folder.write(path / folder.SUMMARY, csv_text(summary.reset_index()))
     folder.write(path / folder.LOSSES, csv_text(losses))
@@ -67,10 +68,18 @@ def write_results(experiment: Experiment, result: FitResult, seconds: float) -> 
     title, resolved = path.name, record.resolved_text(experiment)
     if rows is not None:
         folder.write(path / folder.LOO, csv_text(rows))
-    report = run_report(title, diagnostics, result.plot_loss, tree, prior, rows, summary, resolved)
+    if prior is not None:
+        tree["prior"] = prior
+    report = run_report(title, diagnostics, result, tree, rows, summary, resolved)
     folder.write(path / folder.REPORT, report)
     folder.write(path / folder.DIAGNOSTICS, json.dumps(diagnostics, indent=2) + "\n")
     return summary
+
+
+def _factor_terms(experiment: Experiment) -> int:
+    """A factor's value has a last dimension of size 0."""
+    survey = experiment.survey
+    return sum(survey.sites[name].shape[:-1].numel() for name in survey.names("factor"))
 
 
 def _affordable_draws(experiment: Experiment) -> int:

@@ -9,17 +9,15 @@ import torch
 from pyro import poutine
 from pyro.distributions import MaskedDistribution
 
+from pyro_devguide.errors import MODEL_FAULTS
 from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.kinds import bare, kind_of
-from pyro_devguide.model.probes import Broadcasting, init_off_centre
-from pyro_devguide.model.supports import bijection
+from pyro_devguide.model.probes import Broadcasting, init_unevenly
 from pyro_devguide.placement import placed
 from pyro_devguide.placement.place import tensors_in
 from pyro_devguide.rng import private_rng
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import RunError
-
-_FAULTS = (ValueError, RuntimeError, IndexError, AssertionError)
 
 
 class Roles(NamedTuple):
@@ -58,7 +56,7 @@ def _row_counts(experiment: Experiment, names: list[str], sites: Mapping[str, An
     equal = [name for name in equal if name not in of_categories]
     for size in range(len(equal)):
         for chosen in itertools.combinations(equal, size):
-            with suppress(*_FAULTS):
+            with suppress(*MODEL_FAULTS):
                 shorter = {n: arguments[n][1:] for n in names} | dict.fromkeys(chosen, rows - 1)
                 if _predicted(_sites(experiment, arguments | shorter)) < _predicted(sites):
                     return list(chosen)
@@ -72,20 +70,10 @@ def _predicted(sites: Mapping[str, Any]) -> int:
 
 @torch.no_grad()
 def _sites(experiment: Experiment, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    model = poutine.trace(placed(Broadcasting(_init_unevenly)(experiment.model)))
+    model = poutine.trace(placed(Broadcasting(init_unevenly)(experiment.model)))
     with poutine.block(), full_plates(), private_rng(experiment.device, seed=0):
         nodes = model.get_trace(**arguments).nodes
     return {name: site for name, site in nodes.items() if site["type"] == "sample"}
-
-
-def _init_unevenly(site: Any) -> torch.Tensor | None:
-    """Equal effects would hide the column that picks among them."""
-    value = init_off_centre(site)
-    if value is None or kind_of(site) != "continuous":
-        return value
-    transform = bijection(site["fn"].support)
-    free = transform.inv(value)
-    return transform(free + 0.1 * torch.rand_like(free))
 
 
 def _is_response(experiment: Experiment, name: str, sites: Mapping[str, Any]) -> bool:
@@ -99,7 +87,7 @@ def _is_response(experiment: Experiment, name: str, sites: Mapping[str, Any]) ->
         # Both a new order and a new total.
         others = [column.roll(1, 0), column[:1].expand_as(column)]
         runs = [_sites(experiment, experiment.arguments | {name: each}) for each in others]
-    except _FAULTS:  # The model depends on its values.
+    except MODEL_FAULTS:  # The model depends on its values.
         return False
     drawn = [site for site in sites if kind_of(sites[site]) not in ("deterministic", "factor")]
     if not all(

@@ -18,7 +18,7 @@ import pandas as pd
 import torch
 
 from pyro_devguide.fitting.comparison import ranked
-from pyro_devguide.fitting.loo import Loo
+from pyro_devguide.fitting.validation.loo import Loo
 from pyro_devguide.runner import folder, record, safe_yaml
 from pyro_devguide.runner.checks import stored_estimate
 from pyro_devguide.runner.commands import print_table

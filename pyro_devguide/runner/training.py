@@ -76,6 +76,10 @@ def fit_options(experiment: Experiment) -> dict[str, Any]:
     options = {key: getattr(experiment, key) for key in ("guide", "elbo", "optimizer")}
     options |= {"kwargs": experiment.arguments, "row_args": experiment.row_arguments or None}
     options |= {"particles": config.fit.particles, "refine": config.fit.refine, "seed": config.seed}
+    plates = experiment.survey.plate_sizes
+    options["coords"] = {
+        name: labels for name, labels in experiment.coords.items() if name in plates
+    }
     size = config.fit.batch_size
     if size is not None and plate is not None and size < experiment.survey.plate_sizes[plate]:
         options |= {"batch_size": size, "plate": plate}

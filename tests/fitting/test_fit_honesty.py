@@ -9,7 +9,7 @@ import scipy.stats
 import torch
 
 import pyro_devguide as dg
-from pyro_devguide.fitting.checks import weights as importance
+from pyro_devguide.fitting.checks import psis
 from pyro_devguide.posterior.vectorized import Vectorized
 from tests.support.posteriors import quiet_fit, regression, regression_data
 
@@ -17,16 +17,16 @@ from tests.support.posteriors import quiet_fit, regression, regression_data
 @pytest.mark.parametrize("shape", [0.2, 0.6, 1.1])
 def test_pareto_k_recovers_the_tail_shape(shape):
     sample = scipy.stats.genpareto.rvs(shape, size=200_000, random_state=0)
-    weights, k = importance.smooth(torch.tensor(sample).log())
+    weights, k = psis.smooth(torch.tensor(sample).log())
     assert k == pytest.approx(shape, abs=0.12)
     assert weights.sum().item() == pytest.approx(1.0)
 
 
 def test_pareto_k_of_degenerate_weights():
-    assert importance.smooth(torch.zeros(1000))[1] < 0.3
-    assert importance.smooth(0.01 * torch.randn(8000) ** 3)[1] < 0.5
-    assert importance.smooth(torch.full((1000,), math.nan))[1] == math.inf
-    assert importance.smooth(1e4 * torch.randn(1000))[1] > 1
+    assert psis.smooth(torch.zeros(1000))[1] < 0.3
+    assert psis.smooth(0.01 * torch.randn(8000) ** 3)[1] < 0.5
+    assert psis.smooth(torch.full((1000,), math.nan))[1] == math.inf
+    assert psis.smooth(1e4 * torch.randn(1000))[1] > 1
 
 
 def two_modes(y):
@@ -172,7 +172,7 @@ def test_pareto_k_is_that_of_the_guides_own_weights_even_where_wider_draws_clear
     result = dg.fit(lambda: pyro.sample("x", law))
     normal = dist.LogNormal(*result.guide._loc_scale())
     draws = normal.sample((8000,))
-    own = importance.smooth((law.log_prob(draws) - normal.log_prob(draws))[:, 0])[1]
+    own = psis.smooth((law.log_prob(draws) - normal.log_prob(draws))[:, 0])[1]
     assert result.reliable and min(own, result.pareto_k) > 0.7
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
+from pyro_devguide.errors import listed
 from pyro_devguide.fitting.checks import weights
-from pyro_devguide.fitting.checks.sites import listed
 from pyro_devguide.mcmc import Chains
 from pyro_devguide.thresholds import THRESHOLDS
 

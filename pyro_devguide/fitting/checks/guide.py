@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.errors import INVALID
-from pyro_devguide.fitting.checks import weights
-from pyro_devguide.fitting.checks.sites import listed
+from pyro_devguide.errors import INVALID, listed
+from pyro_devguide.fitting.checks import psis, weights
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.posterior.watched import watched_owners
@@ -86,14 +85,14 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
     mean = usable.mean(0)
     sd = (usable - mean).square().mean(0).sqrt()
     standard, elbo = (usable - mean) / sd, float(log_weights.mean())
-    smoothed, k = weights.smooth(log_weights)
+    smoothed, k = psis.smooth(log_weights)
     evidence = float(log_weights.logsumexp(0)) - math.log(len(finite))
-    limit, correction = weights.largest_k(len(usable)), 0.0
+    limit, correction = psis.k_threshold(len(usable)), 0.0
     is_covered = k <= limit
     is_mild = log_weights.max() - log_weights.median() < THRESHOLDS.mild_weights
     samples, doubtful = [(smoothed, standard)], k > THRESHOLDS.notable_k and trainer.is_noncentred
     if (is_covered or is_mild) and (wide := _wider(run, len(usable))) is not None:
-        smoothed, wide_k = weights.smooth(wide[0])
+        smoothed, wide_k = psis.smooth(wide[0])
         samples.append((smoothed, (wide[1] - mean) / sd))
         # The shape ignores scale, so a slight skew looks like a heavy tail. Wider draws cover it.
         is_covered |= wide_k <= limit

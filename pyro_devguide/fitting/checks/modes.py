@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.fitting.checks.sites import listed
+from pyro_devguide.errors import listed
 from pyro_devguide.fitting.gaussian.modes import MOST_MODES, Peak
 from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.thresholds import THRESHOLDS

@@ -14,7 +14,7 @@ from pyro_devguide import files
 FORMAT = "pyro_devguide.fit"
 VERSION = 3
 """Version 2 added non-centred coordinates and chains. Version 3 adds the model's fingerprint, its
-promotion to float64, and the chains' modes and dropped divergences."""
+promotion to float64, its labels, and the chains' modes and dropped divergences."""
 _PARTS = {"seed", "step", "round_start", "losses", "good_losses"}
 _PARTS |= {"schedule", "trainer", "optimiser", "monitor"}
 

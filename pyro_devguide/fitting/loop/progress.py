@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from pyro_devguide import progress
 from pyro_devguide.fitting.loop.run import Run
 
 
@@ -12,11 +13,8 @@ from pyro_devguide.fitting.loop.run import Run
 def progress_bar(
     shown: bool | None, first: int, total: int | None
 ) -> Iterator[Callable[[Run], None]]:
-    """Give a callback that draws a bar on standard error: by default, only on a terminal."""
-    from tqdm import tqdm
-
-    hidden = None if shown is None else not shown
-    with tqdm(desc="fit", unit=" steps", initial=first, total=total, disable=hidden) as bar:
+    """Give a callback that draws the bar."""
+    with progress.bar(shown, "fit", " steps", initial=first, total=total) as bar:
 
         def update(run: Run) -> None:
             if bar.disable:

@@ -14,7 +14,7 @@ from pyro_devguide.runner.data.columns import Column, Request, find, fold
 from pyro_devguide.runner.data.files import read_file
 from pyro_devguide.runner.data.tensors import Argument, complete_rows, earliest_date
 from pyro_devguide.runner.data.values import from_frame, from_values
-from pyro_devguide.runner.messages import RunError, quoted, suggestion
+from pyro_devguide.runner.messages import NoValuesError, RunError, quoted, suggestion
 from pyro_devguide.runner.parameters import Parameters
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
 
@@ -154,7 +154,7 @@ def _absent(columns: list[Column], name: str, argument: str | None) -> NoReturn:
     purpose = f"the model's argument {quoted(argument)}" if argument else "data.row_labels"
     hint = suggestion(name, (column.name for column in columns))
     remedy = f" To use another, write data.columns: {{{argument}: NAME}}." * (name == argument)
-    raise RunError(f"{sources}: no column {quoted(name)} for {purpose}. {hint}{remedy}")
+    raise NoValuesError(f"{sources}: no column {quoted(name)} for {purpose}. {hint}{remedy}")
 
 
 def _single(column: Column, name: str, parameters: Parameters) -> Any:

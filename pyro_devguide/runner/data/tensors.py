@@ -11,7 +11,7 @@ from pyro_devguide.runner.data import cells, dates
 from pyro_devguide.runner.data.categories import categories, note_order
 from pyro_devguide.runner.data.columns import Column
 from pyro_devguide.runner.data.part import Part, is_sparse
-from pyro_devguide.runner.messages import RunError, listed, note, quoted
+from pyro_devguide.runner.messages import NoValuesError, RunError, listed, note, quoted
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
 
 _DTYPES = {"int": torch.int64, "category": torch.int64, "bool": torch.bool}
@@ -178,7 +178,7 @@ def complete_rows(arguments: Sequence[Argument], missing: str) -> np.ndarray | N
         raise RunError(f"cannot drop rows: {names} have missing values but differ in length.")
     kept = ~np.any([rows for _, rows in gaps], axis=0)
     if not kept.any():
-        raise RunError(f"{column.source}: every row has a missing value in one of {names}.")
+        raise NoValuesError(f"{column.source}: every row has a missing value in one of {names}.")
     note(f"dropped {(~kept).sum():,} of {len(kept):,} rows for missing values in {names}.")
     return kept
 
