@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide._pyro import peel
-from pyro_devguide.calls import Call, Program
+from pyro_devguide.calls import Call, Program, map_arguments
 from pyro_devguide.placement.place import is_half
 
 Array = Any
@@ -37,6 +37,8 @@ def arrays_in(model: Program, call: Call) -> dict[str, Array]:
 
 def with_arrays(model: Program, call: Call, change: Callable[[str, Array], Array]) -> Call:
     """A copy of a call, with ``change(name, array)`` in the place of each array."""
+    # One array may be two arguments, each with a change of its own.
+    call = map_arguments(lambda _, item: item[...] if _has_views(item) else item, call)
     leaves = _leaves(model, call).items()
     # To `deepcopy`, these are the copies that it has made already.
     made = {id(item): change(name, item) if _is_array(item) else item for name, item in leaves}
@@ -44,7 +46,7 @@ def with_arrays(model: Program, call: Call, change: Callable[[str, Array], Array
 
 
 def shape_of(array: Array) -> tuple[int, ...]:
-    return tuple(getattr(array, "shape", None) or [len(array)] * isinstance(array, list | tuple))
+    return (len(array),) if isinstance(array, list | tuple) else tuple(array.shape)
 
 
 def is_sparse(array: Array) -> bool:
@@ -66,6 +68,10 @@ def taken(array: Array, indices: np.ndarray, dim: int) -> Array:
     if isinstance(array, list | tuple):
         return type(array)(array[index] for index in indices)
     return array.take(indices, axis=dim)
+
+
+def _has_views(item: Any) -> bool:
+    return isinstance(item, Tensor | np.ndarray) and not is_sparse(item)
 
 
 def _is_array(item: Any) -> bool:

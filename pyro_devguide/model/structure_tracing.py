@@ -73,7 +73,9 @@ class _Tracing(Messenger):
         entries = Entries.of(msg)
         is_factor = isinstance(entries.base, Unit)
         ties = 0 if is_factor else len(entries.base.event_shape)
-        shape = (*entries.shape, *entries.base.event_shape[:ties])
+        # A hidden Markov model leaves its length to the value.
+        event = entries.value.shape if entries.value.dim() >= ties else entries.base.event_shape
+        shape = (*entries.shape, *event[len(event) - ties :])
         node, events = _node(Numbered.of(name), name, shape), entries.summed + ties
         if kind in LATENT:
             self._declare(entries.value, node)
@@ -82,23 +84,24 @@ class _Tracing(Messenger):
         terms = entries.value if kind == "deterministic" else entries.log_prob()
         self._join(terms, node.dims[: len(shape) - ties] if terms is not entries.value else ())
         reading = tracer.read(terms)
+        # A latent value in Python, as in ``means[z]``, may have steered all that follows.
+        steering = {s: picks for s, picks in tracer.read_into_python.items() if not _is_data(s)}
+        picks = {axis: ends for each in steering.values() for axis, ends in each.items()}
         for axis, turn in zip(node.loops, node.turns, strict=True):
-            tracer.classes.meet(axis, turn, reading.picks)
+            tracer.classes.meet(axis, turn, {**picks, **reading.picks})
         for plate in msg["cond_indep_stack"]:
             if not plate.vectorized:
                 tracer.classes.meet(("plate", plate.name), plate.counter, _own_turns(node))
             elif events - plate.dim <= len(shape):
                 tracer.classes.join(("plate", plate.name), node.dims[plate.dim - events])
-        # A latent value in Python may have steered all that follows.
-        steering = {each for each in tracer.read_into_python if not each.startswith(ARGUMENT)}
         self.sites[name] = replace(
             node,
             kind="deterministic" if kind == "factor" and not is_factor else kind,
             events=events,
             ties=ties,
             plates=tuple((plate.name, plate.dim) for plate in msg["cond_indep_stack"]),
-            follows_data=any(s == OUTSIDE or s.startswith(ARGUMENT) for s in reading.sources),
-            parents=reading.sources | steering,
+            follows_data=any(map(_is_data, reading.sources)),
+            parents=reading.sources.union(steering),
             given=tracer.read(entries.value).sources if kind == "observed" else frozenset(),
         )
 
@@ -147,6 +150,10 @@ class _Tracing(Messenger):
         for axis, dim in zip(axes[::-1], self.tracer.read(tensor).dims[::-1], strict=False):
             if dim:
                 self.tracer.classes.join(axis, dim[0][1])
+
+
+def _is_data(source: str) -> bool:
+    return source == OUTSIDE or source.startswith(ARGUMENT)
 
 
 def _node(numbered: Numbered, name: str, shape: tuple[int, ...]) -> Node:

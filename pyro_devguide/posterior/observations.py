@@ -153,7 +153,7 @@ def _observe(data: Data, names: Sequence[str]) -> dict[str, Observed]:
             )
         shown = None
         if node.kind == "observed" and node.family in steady:
-            kept = counted.reshape(*entries.shape, *[1] * node.ties)
+            kept = counted.reshape(entries.shape + (1,) * node.ties)
             shown = (value if kept.all() else torch.where(kept, value, torch.nan)).expand(
                 node.shape
             )

@@ -83,7 +83,8 @@ class Coupling:
             return array
 
         try:
-            after = self._run(with_arrays(data.user_model, data.call, change))[0]
+            with np.errstate(all="ignore"):
+                after = self._run(with_arrays(data.user_model, data.call, change))[0]
         except MODEL_FAULTS as error:
             raise_if_machine_fault(error)
             return None

@@ -105,8 +105,9 @@ class Evidence:
     def _gaps(self, name: str) -> Tensor | None:
         """The entries of a site that have no value, and so may follow its other entries."""
         node = self.data.structure.sites[name]
-        gaps = ~self._observations.sites[name].counted | self._hidden.get(name, False)
-        return gaps.reshape(*gaps.shape, *[1] * node.ties) if gaps.any() else None
+        gaps = ~self._observations.sites[name].counted
+        gaps = gaps | self._hidden.get(name, gaps)
+        return gaps.reshape(gaps.shape + (1,) * node.ties) if gaps.any() else None
 
     @cached_property
     def _given(self) -> frozenset[str]:

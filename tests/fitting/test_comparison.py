@@ -1,12 +1,17 @@
 """Log-likelihoods and leave-one-out estimates, against closed forms."""
 
+import re
+
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from arviz_stats.base import array_stats
 
 import pyro_devguide as dg
+from pyro_devguide.fitting.checks import psis
 from pyro_devguide.posterior import spill
+from tests.support.posteriors import close, exact_fit
 
 Y = torch.tensor([0.3, 1.9, 1.1, -0.4, 2.6, 0.8, 1.4, 0.1, 1.7, 0.9, 1.2, 2.0])
 
@@ -87,15 +92,21 @@ def test_log_likelihoods_belong_to_the_trees_draws(result):
     assert float(prior["prior_predictive"]["y"].std()) == pytest.approx(5**0.5, rel=0.05)
 
 
-def test_an_outlier_is_named():
+def test_an_outlier_is_refitted_or_named():
     def model(x, y):
         slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
         with pyro.plate("rows", len(y)):
             pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
 
-    x = torch.tensor([0.1, -0.1, 0.2, 30.0, 0.1])
-    with pytest.warns(dg.FitWarning, match=r"1 of 5 observations.*y\[3\]"):
-        dg.fit(model, x, x).loo()
+    x = torch.tensor([0.5, -1.0, 1.0, 20.0, 0.5])
+    result = dg.fit(model, x, x)
+    with pytest.warns(dg.FitWarning, match=r"1 of 5 observations.*y\[3\].*kfold"):
+        result.loo(max_refits=0)
+    loo = result.loo()
+    assert loo.refitted.nonzero().tolist() == [[3]] and loo.influential()[0][:2] == ("y", 3)
+    assert loo.max_k == loo.pareto_k[3] > loo.k_threshold == loo.largest_k == 0.7
+    others = dist.Normal(20 * 2.5 / 2.51, (1 + 400 / 2.51) ** 0.5).log_prob(x[3])
+    close(loo.pointwise[3], others, 0.15)
 
 
 def test_the_better_fit_comes_first_and_other_data_are_refused(result):
@@ -111,11 +122,80 @@ def test_the_better_fit_comes_first_and_other_data_are_refused(result):
         dg.compare([result, wide])
 
 
-def test_fits_that_leave_out_different_things_are_refused(result):
+def test_p_loo_counts_parameters_and_stacking_weighs_the_best_mixture():
+    def fixed(y, centre):
+        pyro.sample("unused", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(centre, 1.0), obs=y)
+
+    y = torch.cat([torch.full([15], -5.0), torch.full([5], 5.0)])
+    table = dg.compare({str(c): exact_fit(fixed, y, c) for c in (-5.0, 5.0, 30.0)})
+    assert table["weight"].tolist() == pytest.approx([0.75, 0.25, 0], abs=1e-4)
+    assert table["p_loo"].tolist() == pytest.approx([0, 0, 0], abs=1e-3)
+    y = dist.Normal(0.0, 1.0).icdf(torch.linspace(0.005, 0.995, 100))
+    assert exact_fit(mean_model, y).loo().p_loo == pytest.approx(1, abs=0.1)
+
+
+def test_fits_that_score_different_observations_are_refused(result):
     def as_one_vector(y):
         mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
-        pyro.sample("y", dist.Normal(mean, 1.0).expand([12]).to_event(1), obs=y)
+        pyro.sample("y", dist.MultivariateNormal(mean.expand(12), torch.eye(12)), obs=y)
 
-    whole = dg.fit(as_one_vector, Y)
-    with pytest.warns(dg.FitWarning), pytest.raises(ValueError, match="12 and 1 observations"):
-        dg.compare({"rows": result, "whole": whole})
+    def with_factor(y, extra, summed):
+        mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+        terms = dist.Normal(mean, 1.0).log_prob(extra)
+        pyro.factor("extra", terms.sum() if summed else terms)
+
+    def as_a_factor(y):
+        pyro.factor("y", dist.Normal(pyro.sample("mean", dist.Normal(0.0, 2.0)), 1.0).log_prob(y))
+
+    whole, summed = exact_fit(as_one_vector, Y), exact_fit(with_factor, Y, Y[:3], True)
+    for other, message in [
+        (whole, "12 and 1 observations"),
+        (exact_fit(with_factor, Y, Y[:3], False), "12 and 15 observations"),
+        (summed, "'extra' depends on data"),
+        (exact_fit(as_a_factor, Y + 1), "different data"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            dg.compare({"rows": result, "other": other})
+    with pytest.warns(dg.FitWarning) as caught:
+        whole.loo(), summed.loo()
+    assert re.search(
+        "'y' is one event.*leaves out 'extra'", " ".join(str(w.message) for w in caught)
+    )
+    assert len(dg.compare({"rows": result, "other": summed}, sites=["y"])) == 2
+    assert (
+        dg.compare({"rows": result.loo(), "other": exact_fit(as_a_factor, Y)})["difference"].max()
+        < 0.1
+    )
+
+
+def test_imputed_values_are_neither_shown_nor_scored_but_residuals_are_scored():
+    def imputing(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
+        gaps = pyro.sample("gaps", dist.Normal(0.0, 1.0).expand([2]).mask(False).to_event(1))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y.masked_scatter(y.isnan(), gaps))
+
+    def residuals(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 2.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(0.0, 1.0), obs=y - mean)
+
+    y = torch.cat([torch.full([2], torch.nan), Y])
+    result = exact_fit(imputing, y)
+    shown = torch.tensor(result.to_datatree(5)["observed_data"]["y"].values)
+    torch.testing.assert_close(shown, y, equal_nan=True)
+    close(result.loo().pointwise, exact(Y), 0.04)
+    close(exact_fit(residuals, Y).loo().pointwise, exact(Y), 0.04)
+
+
+@pytest.mark.parametrize("efficiency", [1.0, 0.2])
+def test_smoothing_is_that_of_arviz(efficiency):
+    log_weights = torch.randn(70, 2000, dtype=torch.float64) * torch.linspace(0.1, 4, 70)[:, None]
+    expected, shapes = array_stats.psislw(-log_weights.numpy(), r_eff=efficiency)
+    smoothed, k = psis.smooth_each(log_weights, efficiency)
+    close(k, shapes, 1e-9)
+    close(smoothed.log_softmax(1), expected, 1e-9)

@@ -1,5 +1,7 @@
 """Draws, predictions, tables and plots."""
 
+import re
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -134,3 +136,29 @@ def test_binomial_replicates_are_drawn_quietly(capfd):
     assert replicates.mean().item() == pytest.approx(exact.mean.item(), rel=0.02)
     assert replicates.var().item() == pytest.approx(exact.variance.item(), rel=0.05)
     assert capfd.readouterr().err == ""
+
+
+def test_figures_and_the_notebook_form(monkeypatch):
+    def model(y):
+        factor = pyro.sample("<factor>", dist.LKJCholesky(2, 5.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.MultivariateNormal(torch.zeros(2), scale_tril=factor), obs=y)
+
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    import matplotlib.pyplot as plt
+
+    result = dg.fit(model, torch.randn(20, 2), refine=True)
+    assert list(result.summary().index) == ["<factor>[1, 0]", "<factor>[1, 1]"]
+    page = result._repr_html_()
+    assert page.index("Reliable") < page.index("&lt;factor&gt;[1, 0]") and "<factor>" not in page
+    plots = result.plot_posterior, result.plot_ranks, result.plot_predictive
+    titles = [plot().axes[0].get_title() for plot in plots]
+    assert re.match(r"<factor>: medians.*<factor>: at 1.*y: \d+% of the data", " ".join(titles))
+    with pytest.raises(ValueError, match="no 'z' to plot"):
+        result.plot_posterior(["z"])
+    plt.close("all")
+    with pytest.warns(dg.FitWarning):
+        unfinished = dg.fit(model, torch.randn(20, 2), steps=0)
+    assert "Not reliable" in unfinished._repr_html_()
+    with pytest.raises(ValueError, match=r"compare chains.*refine=True"):
+        unfinished.plot_ranks()

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+from pyro_devguide.fitting import plots
 from pyro_devguide.runner import netcdf, report
 
 
@@ -33,7 +34,8 @@ def test_every_site_is_in_the_netcdf_file(posterior, monkeypatch):
 
 
 def test_the_report_shows_a_part_and_says_so(posterior, monkeypatch):
-    monkeypatch.setattr(report, "MAX_PLOTS", 4)
+    for module in (report, plots):
+        monkeypatch.setattr(module, "MAX_PANELS", 4)
     facts = dict.fromkeys(["method", "loo", "guide", "converged", "reliable", "pareto_k", "elbo"])
     facts |= dict.fromkeys(["steps", "seconds", "density_dtype"])
     summary = pd.DataFrame({"mean": np.zeros(12_006)})

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import pyro_devguide as dg
+from pyro_devguide.runner import commands
 from tests.support.project import X, Y
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -233,3 +234,58 @@ def test_a_folder_of_the_first_release_predicts_and_compares(project):
     assert table["y_mean"].tolist() == pytest.approx(line.tolist(), abs=0.06)
     assert "twin" in project.main("compare", stored / "run", stored / "twin").out
     assert dg.load_run(stored / "run").steps == 100
+
+
+def test_given_values_inform_the_others_and_labels_match_rows(project):
+    project.model("""
+        def regression(reading, y):
+            with pyro.plate("rows", len(y)):
+                true = pyro.sample("true", dist.Normal(0.0, 3.0))
+                pyro.sample("reading", dist.Normal(true, 0.1), obs=reading)
+                pyro.sample("y", dist.Normal(true, 0.1), obs=y)
+    """)
+    project.write("rows.csv", "id,reading,y\na,-2,-2\nb,4,4\n")
+    project.succeeds("run", "data.row_labels=id")
+    outcome, table = predict(project, "id,reading\nc,1\nb,\nd,\n")
+    assert not outcome.err
+    assert table["y_mean"].tolist() == pytest.approx([1, 4, 0], abs=0.15)
+    assert table["y_sd"].tolist() == pytest.approx([0.14, 0.12, 3], rel=0.06)
+    assert predict(project, "z\n1\n2\n")[1]["y_sd"].min() > 2.8
+
+
+def test_later_rows_of_a_series_are_forecast(project):
+    project.model("""
+        def regression(y):
+            with pyro.plate("rows", len(y)):
+                level = pyro.sample("shock", dist.Normal(0.0, 1.0)).cumsum(-1)
+                pyro.sample("y", dist.Normal(level, 0.01), obs=y)
+    """)
+    project.write("rows.csv", "year,y\n2001,1\n2002,2\n2003,4\n")
+    project.succeeds("run", "data.row_labels=year")
+    outcome, table = predict(project, "year,y\n2002,\n2004,7\n2005,\n")
+    assert "2 new ones are taken to come next" in outcome.err
+    assert table["y_mean"].tolist() == pytest.approx([2, 4, 7], abs=0.08)
+    assert table["y_sd"].tolist() == pytest.approx([0, 1, 1], abs=0.06)
+
+
+@pytest.mark.slow
+def test_compare_numbers_rows_as_the_report_does_and_refits_parameters(project, monkeypatch):
+    project.write("rows.csv", "x,y\n0.1,0\n0.2,\n-0.1,0.1\n30,30\n0.1,0.3\n")
+    project.model("""
+        def trained(x, y):
+            with pyro.plate("rows", len(y)):
+                pyro.sample("y", dist.Normal(pyro.param("slope", torch.ones(())) * x, 1.0), obs=y)
+
+        def regression(x, y):
+            slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+            with pyro.plate("rows", len(y)):
+                pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+    """)
+    project.succeeds("run", "data.missing=drop")
+    assert pd.read_csv(project.out / "loo.csv").nlargest(1, "pareto_k")["row"].item() == 4
+    monkeypatch.setattr(commands, "MAX_REFITS", 0)
+    assert "row 4 of y" in project.main("compare", project.out, project.out).err
+    words = "data.missing=drop", "model=models.py:trained", "output=trained"
+    assert "would flatter" in project.succeeds("run", *words).err
+    outcome = project.main("compare", project.folder / "trained", project.out)
+    assert "refits" in outcome.err and outcome.out.splitlines()[1].startswith("out")

@@ -109,3 +109,15 @@ def schools_posterior():
     marginal = dist.MultivariateNormal(0 * y, 25 + (sigma**2 + tau[:, None] ** 2).diag_embed())
     log_joint = marginal.log_prob(y) + dist.HalfCauchy(5.0).log_prob(tau)
     return *grid_moments(log_joint, tau), float((0.02 * log_joint.exp()).sum().log())
+
+
+def exact_fit(model, *args, **options):
+    """For a Gaussian posterior, which the search for a start has already found."""
+    return quiet_fit(model, *args, steps=0, **options)
+
+
+def close(found, wanted, tolerance):
+    wanted = torch.as_tensor(wanted, dtype=torch.float64)
+    torch.testing.assert_close(
+        torch.as_tensor(found).cpu().double(), wanted, atol=tolerance, rtol=0
+    )

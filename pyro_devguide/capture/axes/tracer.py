@@ -43,12 +43,12 @@ class _Block:
 
 
 class AxisTracer(Interceptor):
-    """Gathers ``classes`` of axes, and the sources of all that is ``read_into_python``."""
+    """Gathers ``classes`` of axes, and the last picks of each source ``read_into_python``."""
 
     def __init__(self) -> None:
         super().__init__()
         self.classes = AxisClasses()
-        self.read_into_python: frozenset[str] = frozenset()
+        self.read_into_python: dict[str, Picks] = {}
         self._blocks: dict[StorageWeakRef, _Block] = {}
         self._index_read: int | None = None
 
@@ -78,7 +78,7 @@ class AxisTracer(Interceptor):
         name, index_read, self._index_read = op._opname.removesuffix("_"), self._index_read, None
         if name == "_local_scalar_dense":
             reading = self.read(args[0])
-            self.read_into_python |= reading.sources
+            self.read_into_python |= dict.fromkeys(reading.sources, reading.picks)
             self._index_read = result if type(result) is int and not reading.is_range else None
         elif name == "select" and args[2] == index_read:
             self.classes.look_up(self.read(args[0]).dims[args[1]])

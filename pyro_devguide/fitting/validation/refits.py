@@ -43,7 +43,7 @@ class Refitter:
         hidden = {}
         for name, rows in unseen.items():
             counted = observed.sites[name].counted
-            hidden[name] = counted & rows.view(*rows.shape, *[1] * (counted.dim() - rows.dim()))
+            hidden[name] = counted & rows.view(rows.shape + (1,) * (counted.dim() - rows.dim()))
         without = Without(hidden)
         with self.untrained.values(to_train=True):
             procedure = dataclasses.replace(
