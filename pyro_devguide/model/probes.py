@@ -8,6 +8,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -35,6 +36,22 @@ class Broadcasting(InitMessenger):
                         torch.broadcast_shapes(msg["fn"].batch_shape, rows)
                     )
         super()._process_message(msg)
+
+
+class Starting(Messenger):
+    """Gives latent sites the values of ``init``, unless that returns None.
+
+    Unlike an ``InitMessenger`` it leaves alone a site that ``poutine.reparam`` replaces, which
+    therefore follows from its auxiliary sites.
+    """
+
+    def __init__(self, init: Program) -> None:
+        super().__init__()
+        self.init = init
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is None and not site_is_subsample(msg):
+            msg["value"] = self.init(msg)
 
 
 def init_to_origin(site: Any) -> Tensor:

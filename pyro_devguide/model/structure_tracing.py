@@ -20,7 +20,7 @@ from pyro_devguide.capture.axes.tracer import OUTSIDE, AxisTracer
 from pyro_devguide.model.arguments import Array, shape_of, with_arrays
 from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.kinds import LATENT, kind_of
-from pyro_devguide.model.probes import Broadcasting
+from pyro_devguide.model.probes import Starting
 from pyro_devguide.model.structure import ARGUMENT, Node, Numbered, Structure, turns_by_family
 from pyro_devguide.model.terms import Entries
 from pyro_devguide.placement import placed
@@ -32,7 +32,7 @@ def structure_of(model: Program, call: Call, init: Program) -> Structure:
     """``init`` gives the continuous latent sites values at which the model runs."""
     tracing = _Tracing()
     args, kwargs = with_arrays(model, call, tracing.argument)
-    start = Broadcasting(lambda site: init(site) if kind_of(site) == "continuous" else None)
+    start = Starting(lambda site: init(site) if kind_of(site) == "continuous" else None)
     with poutine.block(), full_plates(), pyro.validation_enabled(False), private_rng(seed=0):
         placed(tracing(start(model)))(*args, **kwargs)
     return tracing.structure()

@@ -16,10 +16,15 @@ WHOLE = "with_every_row"
 
 
 class Without(Messenger):
-    """Masks the entries that are ``hidden``, by site, over the shape of its `Entries`."""
+    """Masks the entries that are ``hidden``, by site, over the shape of its `Entries`.
 
-    def __init__(self, hidden: Mapping[str, Tensor]) -> None:
+    Args:
+        fills: Whether to replace NaN among their values, which would spoil a gradient.
+    """
+
+    def __init__(self, hidden: Mapping[str, Tensor], fills: bool = False) -> None:
         super().__init__()
+        self.fills = fills
         self.kept = {name: ~mask for name, mask in hidden.items()}
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -30,10 +35,8 @@ class Without(Messenger):
         if entries.mask is False or entries.shape[len(entries.shape) - kept.dim() :] != kept.shape:
             return  # A trial on a batch, whose rows are not known.
         msg[WHOLE] = {"fn": msg["fn"], "mask": msg["mask"]}
-        if (value := entries.value).is_floating_point() and value.numel():
-            msg["value"] = value.where(
-                ~value.isnan(), value.nanmedian()
-            )  # Its gradient would be NaN.
+        if self.fills and (value := entries.value).is_floating_point():
+            msg["value"] = value.where(~value.isnan(), value.nanmedian())
         if entries.summed:
             base = entries.base.expand(entries.shape).mask(kept & entries.mask)
             msg["fn"] = base.to_event(entries.summed)

@@ -5,7 +5,7 @@ Enumerated sites are summed out. A row's term is then p(y) / p(y without that ro
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -78,31 +78,32 @@ class Likelihood:
 
     def weighted(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of ``(draws, observations)``, with log weights that make them the posterior's."""
-        for latent, log_weights in self._weighted_draws(count):
-            scores = self._score(latent, len(log_weights))
+        for scores, log_weights in self._weighted_scores(count):
             totals = {
                 key: sum((scores[name].view_as(scores[key]) for name in others), scores[key])
                 for key, (_, *others) in self.observed.groups.items()
             }
             yield self.observed.gathered(totals), log_weights
 
-    def _weighted_draws(self, count: int) -> Iterator[tuple[Values, Tensor]]:
+    def _weighted_scores(self, count: int) -> Iterator[tuple[Values, Tensor]]:
         if isinstance(sampler := self.sampler, ChainSampler):
             for rows in sampler.rows(count).split(chunks(count, self._elements)[0]):
-                yield sampler.at(rows, self._latent), torch.zeros(len(rows), device="cpu")
+                scores = self._score(sampler.at(rows, self._latent), len(rows))
+                yield scores, torch.zeros(len(rows), device="cpu")
             return
         weigh = Vectorized(self._weigh, independent=True, recordable=self.data.recordable)
         for size in chunks(count, self._elements):
             with full_plates():
-                (log_weights, *values), valid = weigh(size)
-            yield dict(zip(self._latent, values, strict=True)), voided(log_weights, valid).cpu()
+                (log_weights, *terms), valid = weigh(size)
+            yield self._scores(terms, valid), voided(log_weights, valid).cpu()
 
     def _weigh(self) -> list[Tensor]:
+        """In one recording, which computes what the two runs of the model share only once."""
         data, (args, kwargs) = self.data, self.data.call
         with Collect() as found:
             elbo = default_elbo(data.survey)
             loss = elbo.differentiable_loss(data.model, self.sampler.guide, *args, **kwargs)
-        return [-torch.as_tensor(loss), *(found.values[name] for name in self._latent)]
+        return [-torch.as_tensor(loss), *self._run(*(found.values[n] for n in self._latent))]
 
     @cached_property
     def _scorer(self) -> Vectorized:
@@ -120,7 +121,9 @@ class Likelihood:
 
     def _score(self, latent: Values, count: int) -> Values:
         with full_plates():
-            outputs, valid = self._scorer(count, [latent[name] for name in self._latent])
+            return self._scores(*self._scorer(count, [latent[name] for name in self._latent]))
+
+    def _scores(self, outputs: Sequence[Tensor], valid: Tensor) -> Values:
         own, others = {}, []
         for (name, is_own, *dims), values in zip(self._labels, outputs, strict=True):
             if is_own:
@@ -131,7 +134,7 @@ class Likelihood:
         if tied := {name: factor for name, factor in own.items() if factor.variables}:
             scores |= self._summed_out(tied, others)
         return {
-            name: voided(scores[name], valid).reshape(count, *site.rows)
+            name: voided(scores[name], valid).reshape(len(valid), *site.rows)
             for name, site in self.observed.sites.items()
         }
 

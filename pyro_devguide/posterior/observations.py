@@ -15,7 +15,7 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import listed
 from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.kinds import LATENT
-from pyro_devguide.model.probes import Broadcasting, init_shifted
+from pyro_devguide.model.probes import Starting, init_shifted
 from pyro_devguide.model.terms import Entries
 from pyro_devguide.placement import placed
 from pyro_devguide.rng import private_rng
@@ -81,11 +81,11 @@ class Observations:
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def scattered(self, chosen: Tensor) -> dict[str, Tensor]:
-        """From a flag for each observation, a mask over the rows of each site that has any."""
+        """From a flag for each observation, a mask over the rows of each site."""
         masks = {}
         parts = chosen.split([len(rows) for rows in self.rows.values()])
         for (key, rows), part in zip(self.rows.items(), parts, strict=True):
-            for name in self.groups[key] if part.any() else ():
+            for name in self.groups[key]:
                 site = self.sites[name]
                 mask = part.new_zeros(site.rows.numel()).index_put((rows,), part)
                 masks[name] = mask.view(site.rows).to(site.counted.device)
@@ -165,7 +165,7 @@ def _observe(data: Data, names: Sequence[str]) -> dict[str, Observed]:
 @torch.no_grad()
 def _entries(data: Data, names: Sequence[str], point: int) -> dict[str, Entries]:
     """At one of two points, 0 and -1, which differ in every latent site."""
-    start = Broadcasting(init_shifted(data.survey.init, lambda x: x - 0.1 * point, point))
+    start = Starting(init_shifted(data.survey.init, lambda x: x - 0.1 * point, point))
     with poutine.block(), full_plates(), pyro.validation_enabled(False), private_rng(seed=0):
         model = poutine.trace(placed(start(data.user_model)))
         nodes: Any = model.get_trace(*data.call[0], **data.call[1]).nodes

@@ -26,7 +26,7 @@ class Spill:
 
     def append(self, rows: Tensor) -> None:
         self._dtype = torch.float64 if rows.dtype is torch.float64 else torch.float32
-        self._rows, self._width = self._rows + len(rows), rows.shape[1]
+        self._rows, self.width = self._rows + len(rows), rows.shape[1]
         for row in rows:
             self._file.write(row.to("cpu", self._dtype).contiguous().numpy())
 
@@ -37,15 +37,15 @@ class Spill:
         allocator from reusing those blocks.
         """
         step, whole = max(1, _AT_ONCE // self._rows), {}
-        for start in range(0, self._width, step):
-            shape = self._rows, min(step, self._width - start)
+        for start in range(0, self.width, step):
+            shape = self._rows, min(step, self.width - start)
             block = torch.empty(shape, dtype=self._dtype, device="cpu")
             for number, row in enumerate(block.numpy()):
-                self._file.seek(row.itemsize * (number * self._width + start))
+                self._file.seek(row.itemsize * (number * self.width + start))
                 self._file.readinto(row)
             for name, values in summarise(block).items():
                 part = torch.as_tensor(values, device="cpu")
                 if not start:
-                    whole[name] = part.new_empty(self._width)
+                    whole[name] = part.new_empty(self.width)
                 whole[name][start : start + step] = part
         return whole

@@ -18,7 +18,7 @@ from pyro_devguide.errors import MODEL_FAULTS, raise_if_machine_fault
 from pyro_devguide.model.arguments import Array, is_sparse, taken, with_arrays
 from pyro_devguide.model.handlers import Hold, Values, full_plates
 from pyro_devguide.model.kinds import LATENT
-from pyro_devguide.model.probes import Broadcasting, init_shifted
+from pyro_devguide.model.probes import Starting, init_shifted
 from pyro_devguide.model.structure import Node
 from pyro_devguide.model.terms import Entries
 from pyro_devguide.placement import placed
@@ -139,7 +139,7 @@ class Coupling:
     def _run(self, call: Call, pick: int = -1, held: Values | None = None) -> tuple[Values, Values]:
         """The terms of every site, and the latent values."""
         data, structure = self.data, self.data.structure
-        start = Broadcasting(init_shifted(data.survey.init, partial(_uneven, pick), pick))
+        start = Starting(init_shifted(data.survey.init, partial(_uneven, pick), pick))
         model = poutine.trace(placed(start(Hold(held or {})(data.user_model))))
         with poutine.block(), full_plates(), pyro.validation_enabled(False), private_rng(seed=0):
             nodes: Any = model.get_trace(*call[0], **call[1]).nodes

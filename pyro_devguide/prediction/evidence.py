@@ -151,7 +151,7 @@ class Evidence:
                 pending += families.pop(family)
         if not reached:
             return None
-        model = Without(self._hidden)(placed_pair(self.data.model, self.guide)[0])
+        model = Without(self._hidden, fills=True)(placed_pair(self.data.model, self.guide)[0])
         names = [name for name in self.new if name in reached]
         return Conditioning(Unknowns(self.data, model, names, evidence, self.kept), self.elements)
 

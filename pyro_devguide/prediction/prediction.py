@@ -173,10 +173,15 @@ class Prediction:
                 if _has_new_rows(alignment, name, axis)
             ]
             if changed and (culprit := coupling.culprit(axis, changed, alignment.continues(axis))):
+                cause = (
+                    "as after x - x.mean(). Compute means and scales before the fit, and pass them "
+                    "as arguments."
+                    if coupling.culprit(axis, changed, is_forecast=True)
+                    else "as in a series, and not on the fitted rows. To go on from those, pass "
+                    "them first."
+                )
                 self._notes.append(
-                    f"Each row's prediction depends on the other new rows of {culprit!r}, as it "
-                    "does after x - x.mean(), so it is not what the fit would say of that row. "
-                    "Compute means, scales and lags before the fit, and pass them as arguments."
+                    f"Each row's prediction depends on the other new rows of {culprit!r}, {cause}"
                 )
             sites = structure.latent_on.get(axis, ())
             overridden = {*self._query.keep, *self._query.redraw}

@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.reparam import LocScaleReparam
 
 import pyro_devguide as dg
 from pyro_devguide.prediction import conditioning
@@ -34,6 +35,12 @@ def test_a_reading_informs_its_row_but_not_its_own_replicate(device, error):
     assert max(errors(draws["x"], mean, variance**0.5)) < 0.08
     assert max(errors(draws["y"], 2 * mean, (4 * variance + 0.25) ** 0.5)) < 0.08
     assert max(errors(draws["reading"], 0.0, (1 + error**2) ** 0.5)) < 0.08
+
+
+def test_a_reparameterised_site_follows_its_reading():
+    model = pyro.poutine.reparam(measured, {"x": LocScaleReparam(0.0)})
+    draws = exact_fit(model, torch.zeros(2), torch.zeros(2)).predictive(2000, torch.tensor([1.09]))
+    assert max(errors(draws["x"], 1.0, 0.287)) < 0.08
 
 
 def test_a_missing_value_says_nothing_and_an_impossible_one_is_reported():

@@ -1,13 +1,15 @@
 """The results of a model with thousands of sites stay small and complete."""
 
 import io
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
-from pyro_devguide.fitting import plots
+from pyro_devguide.fitting import FitResult, plots
 from pyro_devguide.runner import netcdf, report
 
 
@@ -40,7 +42,8 @@ def test_the_report_shows_a_part_and_says_so(posterior, monkeypatch):
     facts |= dict.fromkeys(["steps", "seconds", "density_dtype"])
     summary = pd.DataFrame({"mean": np.zeros(12_006)})
     tree, facts = xr.DataTree.from_dict({"posterior": posterior}), facts | {"problems": []}
-    page = report.run_report("", facts, lambda _: None, tree, None, None, summary, "")
+    result = SimpleNamespace(plot_loss=bool, plot_posterior=partial(FitResult.plot_posterior, None))
+    page = report.run_report("", facts, result, tree, None, summary, "")
     assert "4 of 2,003 variables" in page
     assert "500 of 12,006 rows" in page
     assert "<b>long</b> medians and 90% intervals of 10,000 values" in page

@@ -20,7 +20,8 @@ from pyro_devguide.posterior.spill import Spill
 Batches = Iterable[tuple[Tensor, Tensor]]
 """Log-likelihoods of shape ``(draws, observations)``, each with its draws' log weights."""
 
-_SLIGHT = 0.05  # Nats. A row whose log-likelihood varies less leaves the weights' tail as it is.
+_SLIGHT = 0.03  # Nats below its mean. A row that never falls so far leaves the weights' tail alone.
+_SLIGHT_AMONG_MANY, _MANY = 0.5, 2000  # Among many rows, some would show a heavy tail by chance.
 
 
 def leave_one_out(
@@ -33,7 +34,14 @@ def leave_one_out(
     """
     with _stored(batches) as (table, log_weights):
         limit = k_threshold(len(log_weights))
-        options = log_weights, smooth(log_weights), limit if reliable else math.inf, efficiency
+        slight = _SLIGHT if table.width <= _MANY else _SLIGHT_AMONG_MANY
+        options = (
+            log_weights,
+            smooth(log_weights),
+            limit if reliable else math.inf,
+            efficiency,
+            slight,
+        )
         return table.map_columns(partial(_left_out, *options)), limit
 
 
@@ -70,16 +78,21 @@ def _left_out(
     common: tuple[Tensor, float],
     rejudged: float,
     efficiency: float,
+    slight: float,
     block: Tensor,
 ) -> dict[str, Tensor]:
-    block = block.double()
-    densities = -_log_mean(-block, common[0])
+    # In float32, but relative to each row's mean, so that little is lost.
+    mean = block.mean(0).nan_to_num()
+    ratios, weights = (block - mean).exp_(), common[0].float()
+    densities = mean.double() - (weights @ ratios.reciprocal()).double().log()
+    seen = mean.double() + (weights @ ratios).double().log()
     shapes = torch.full_like(densities, 0.0 if common[1] > rejudged else common[1])
-    if (varying := ~(block.amax(0) - block.amin(0) < _SLIGHT)).any():
-        own = block.T[varying]
+    if (varying := ~(mean - block.amin(0) < slight)).any():
+        own = block.T[varying].double()
+        seen[varying] = _log_mean(own.T, common[0])
         smoothed, k = smooth_each(log_weights - own, efficiency)
         if (high := k > rejudged).any():
             k[high] = k[high].minimum(smooth_each(-own[high], efficiency)[1])
         shapes[varying] = k
         densities[varying] = (smoothed + own).logsumexp(1) - smoothed.logsumexp(1)
-    return {"left_out": densities, "seen": _log_mean(block, common[0]), "k": shapes}
+    return {"left_out": densities, "seen": seen, "k": shapes}
