@@ -55,13 +55,9 @@ def trainer_for(
 
 def _check_sites(data: Data, guide: Any) -> None:
     if guide is None and (discrete := data.survey.names("discrete")):
-        # Pyro drops `infer` from the site that it makes for the gaps of an `obs_mask`.
-        marking = "add infer={'enumerate': 'parallel'} to its pyro.sample, or "
         raise ValueError(
-            f"Site {discrete[0]!r} is discrete. If it has few possible values, "
-            f"{'' if discrete[0].endswith('_unobserved') else marking}wrap the model in "
-            "config_enumerate, and fit will sum it out. Otherwise pass a guide that samples it, "
-            "and fit will use score-function gradients."
+            f"Site {discrete[0]!r} is discrete. {data.survey.way_to_sum_out(discrete[0])}. Or pass "
+            "a guide that samples it, and fit will use score-function gradients."
         )
     rows_unknown = data.noisy and not data.plates and not data.survey.given_indices
     if rows_unknown and data.local_sites() and (guide is None or isinstance(guide, AutoGuide)):

@@ -50,7 +50,7 @@ class Posterior(NamedTuple):
     problems: tuple[str, ...]
     converged: bool
     can_sample: bool
-    """Whether ``refine=True`` would work."""
+    """Whether ``refine=True`` is known to work."""
     divergences: int = 0
     dropped_divergences: int = 0
 
@@ -75,19 +75,22 @@ class Refinement:
         modest = self.trainer.elements <= _LARGEST_UNASKED and not run.optimiser.networks
         unfinished = run.saved_chains is not None and "steps" not in own
         asked = self.forced or unfinished or (refine == "auto" and modest and not own)
-        obstacle = _obstacle(self.trainer.data)
-        self._may_search = obstacle is None and modest
-        if obstacle is None and (asked or self._shares_density):
-            obstacle = Target(self.density).obstacle()
-        if self.forced and obstacle is not None:
-            raise ValueError(f"refine=True cannot work here: {obstacle}.")
-        self.can_sample = obstacle is None
-        self.may_sample = asked and self.can_sample
-        self.remedy = "Pass refine=True to go on with MCMC."
-        if obstacle is not None:
-            self.remedy = f"MCMC would mend that, but {obstacle}."
+        self._may_search = modest and _obstacle(self.trainer.data) is None
+        if self.forced and self.obstacle is not None:
+            raise ValueError(f"refine=True cannot work here: {self.obstacle}.")
+        self.may_sample = asked and self.obstacle is None
         # Chains take the model's own parameters as they are, so those must converge.
         run.may_abandon = self.may_sample and not own and not self.trainer.model_parameters()
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why chains cannot run. Finding out may take a recording."""
+        return _obstacle(self.trainer.data) or Target(self.density).obstacle()
+
+    def remedy(self) -> str:
+        if self.obstacle is None:
+            return "Pass refine=True to go on with MCMC."
+        return f"MCMC would mend that, but {self.obstacle}."
 
     @cached_property
     def density(self) -> TrainingDensity:
@@ -116,7 +119,8 @@ class Refinement:
         problems = self._guide_problems(sampler, diagnosis)
         failed = (problems or diagnosis.doubtful) and not diagnosis.cut
         due = self.may_sample and (self.forced or failed or saved is not None)
-        of_guide = Posterior(sampler, *diagnosis[:2], (), run.schedule.converged, self.can_sample)
+        can_sample = "obstacle" in vars(self) and self.obstacle is None
+        of_guide = Posterior(sampler, *diagnosis[:2], (), run.schedule.converged, can_sample)
         if saved is None and (not due or run.stopped):
             return of_guide._replace(problems=self._explained(sampler, problems))
 
@@ -234,10 +238,7 @@ class Refinement:
 
 def _obstacle(data: Data) -> str | None:
     if discrete := data.survey.names("discrete"):
-        return (
-            f"site {discrete[0]!r} is discrete. Add infer={{'enumerate': 'parallel'}} to its "
-            "pyro.sample to sum it out"
-        )
+        return f"site {discrete[0]!r} is discrete. {data.survey.way_to_sum_out(discrete[0])}"
     if not data.survey.names("continuous"):
         return "the model has no continuous latent site"
     if data.noisy or not data.fixed_call:

@@ -65,6 +65,8 @@ class TracedSite:
     masked: bool = False
     family: type = object
     """The class of its distribution."""
+    is_finite: bool = False
+    """Whether its values can be enumerated."""
 
     @property
     def is_angle(self) -> bool:
@@ -124,6 +126,7 @@ class Surveyor(Messenger):
             scaled=isinstance(msg["scale"], Tensor) or msg["scale"] != 1,
             masked=Mask.of(msg) is not None,
             family=type(bare(msg["fn"])),
+            is_finite=getattr(msg["fn"], "has_enumerate_support", False),
         )
 
     def _pyro_post_param(self, msg: Any) -> None:
@@ -177,6 +180,14 @@ class Survey:
 
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def way_to_sum_out(self, name: str) -> str:
+        """Advice for a discrete site, with no full stop."""
+        if not self.sites[name].is_finite:
+            return "Its values have no bound: to sum it out, draw it from a Categorical over some"
+        if name.endswith("_unobserved"):  # Pyro drops `infer` from the gaps of an `obs_mask`.
+            return "To sum it out, wrap the model in config_enumerate"
+        return "To sum it out, add infer={'enumerate': 'parallel'} to its pyro.sample"
 
     def size(self, *kinds: Kind) -> int:
         """How many numbers the sites of some kinds hold."""

@@ -159,8 +159,8 @@ class LogDensity:
             data = data_of(model, call, Streams(0))
             if discrete := data.survey.names("discrete"):
                 raise ValueError(
-                    f"Site {discrete[0]!r} is discrete, so it has no place in the vector. Add "
-                    "infer={'enumerate': 'parallel'} to its pyro.sample to sum it out."
+                    f"Site {discrete[0]!r} is discrete, so it has no place in the vector. "
+                    f"{data.survey.way_to_sum_out(discrete[0])}."
                 )
             if not data.survey.names("continuous"):
                 raise ValueError("The model has no continuous latent site, so it has no vector.")

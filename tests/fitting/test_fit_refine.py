@@ -14,6 +14,7 @@ from pyro_devguide.mcmc import chains
 from tests.support.posteriors import (
     SCHOOLS,
     errors,
+    quiet_fit,
     quietly,
     regression,
     regression_data,
@@ -193,3 +194,18 @@ def test_twin_columns_share_a_shrunken_coefficient():
     sd = (weights @ (beta - 1) ** 2 / weights.sum()).sqrt()
     assert max(errors(result.draws(4000)["beta"], 1.0, sd)) < 0.1
     torch.testing.assert_close(result.resume().draws(5, seed=0), result.draws(5, seed=0))
+
+
+def test_advice_names_only_what_the_model_can_use():
+    def unbounded():
+        pyro.sample("count", dist.Poisson(3.0))
+
+    def noisy(y):
+        scale = pyro.sample("scale", dist.HalfCauchy(1.0))
+        pyro.sample("y", dist.Normal(1e-6 * torch.randn(()), scale), obs=y)
+
+    with pytest.raises(ValueError, match="no bound") as caught:
+        dg.fit(unbounded)
+    assert "infer=" not in str(caught.value)
+    problems = " ".join(quiet_fit(noisy, torch.tensor(1.0), guide=dg.AutoNormal, steps=0).problems)
+    assert "draws random numbers" in problems and "refine=True" not in problems

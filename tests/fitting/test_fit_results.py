@@ -160,5 +160,5 @@ def test_figures_and_the_notebook_form(monkeypatch):
     with pytest.warns(dg.FitWarning):
         unfinished = dg.fit(model, torch.randn(20, 2), steps=0)
     assert "Not reliable" in unfinished._repr_html_()
-    with pytest.raises(ValueError, match=r"compare chains.*refine=True"):
+    with pytest.raises(ValueError, match="compare chains"):
         unfinished.plot_ranks()

@@ -39,11 +39,11 @@ class Diagnosis(NamedTuple):
     """The log of the posterior mass that the guide covers."""
 
 
-def diagnose(run: Run, remedy: str, chains_follow: bool) -> Diagnosis:
+def diagnose(run: Run, remedy: Callable[[], str], chains_follow: bool) -> Diagnosis:
     """Compare the guide with the posterior.
 
     Args:
-        remedy: the next step for a guide of the wrong shape.
+        remedy: gives the next step for a guide of the wrong shape.
         chains_follow: whether chains would take over, so that a plain failure needs few draws.
     """
     reason = (
@@ -75,7 +75,7 @@ def diagnose(run: Run, remedy: str, chains_follow: bool) -> Diagnosis:
     return diagnosis._replace(doubtful=diagnosis.doubtful or hopeless)
 
 
-def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diagnosis:
+def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: Callable[[], str]) -> Diagnosis:
     trainer, survey, problems = run.trainer, run.trainer.data.survey, _training_problems(run)
     finite = log_weights.isfinite()
     if not finite.any():
@@ -113,7 +113,7 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
         problems.append(
             f"The guide misses part of the posterior, most of all in "
             f"{blamed(weights.oddest(heaviest))} (Pareto k is {k:.2f}, above {limit:.2g}), so its "
-            f"spreads are likely too narrow and its means may be off. {remedy}"
+            f"spreads are likely too narrow and its means may be off. {remedy()}"
         )
     elif len(sites):
         each = torch.stack([weights.corrections(*sample) for sample in samples]).amax(0)
@@ -122,7 +122,7 @@ def _compare(run: Run, log_weights: Tensor, values: Tensor, remedy: str) -> Diag
             worst = each.argsort(descending=True)[: (each > THRESHOLDS.correction).sum()]
             problems.append(
                 f"The posterior's shape is not the guide's: a mean or sd of "
-                f"{blamed(worst.tolist())} is off by at least {correction:.2f} sd. {remedy}"
+                f"{blamed(worst.tolist())} is off by at least {correction:.2f} sd. {remedy()}"
             )
     if (invalid := 1 - float(finite.double().mean())) > THRESHOLDS.impossible_share:
         outside = ((values[~finite] - mean) / sd).nan_to_num(0.0)
