@@ -21,11 +21,11 @@ def pyro_step(library, guide_name, model, args):
     guide = getattr(guides, guide_name)(model, init_loc_fn=autoguide.init_to_feasible)
     optim = pyro.optim.Adam({"lr": 0.01})
     if library == "inductor":
-        from pyro_devguide.capture.backends.native import backend
+        from pyro_devguide.capture.runtime import native as backend
 
         backend.covers = lambda tape: False
     if library == "graph":
-        from pyro_devguide.capture.backends import inductor
+        from pyro_devguide.capture.runtime import inductor
 
         inductor._has_triton = lambda: False
     if guides is dg:

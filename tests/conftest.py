@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from pyro_devguide.capture.backends import inductor
+from pyro_devguide.capture.runtime import inductor
 from tests.support import simdevice
 
 settings.register_profile(

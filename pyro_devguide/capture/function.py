@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture import agreement
-from pyro_devguide.capture.backends import cudagraph
-from pyro_devguide.capture.backends.base import BAD_VALUE, Backend, Compilation, Unavailable
-from pyro_devguide.capture.backends.inductor import InductorCompilation
-from pyro_devguide.capture.backends.native import backend as native
-from pyro_devguide.capture.backends.program import Program
-from pyro_devguide.capture.backends.replay import Replay
-from pyro_devguide.capture.backends.uploads import Uploading, on_device
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
-from pyro_devguide.capture.openmp import allow_forks
 from pyro_devguide.capture.record.recording import collector_paused, record
+from pyro_devguide.capture.runtime import cudagraph, native
+from pyro_devguide.capture.runtime.base import BAD_VALUE, Backend, Compilation, Unavailable
+from pyro_devguide.capture.runtime.inductor import InductorCompilation
+from pyro_devguide.capture.runtime.openmp import allow_forks
+from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.replay import Replay
+from pyro_devguide.capture.runtime.uploads import Uploading, on_device
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.rng import borrowed_generators

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture import agreement
-from pyro_devguide.capture.backends.base import Compilation
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Bundle, Inputs
 from pyro_devguide.capture.fork import Prelude
@@ -21,6 +20,7 @@ from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
 from pyro_devguide.capture.record.memory import memory_order
 from pyro_devguide.capture.record.noise import shorten_permutations
 from pyro_devguide.capture.record.recording import Recording, collector_paused
+from pyro_devguide.capture.runtime.base import Compilation
 
 _Gradient = TypeVar("_Gradient", Window, Tensor)
 

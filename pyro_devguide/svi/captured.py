@@ -12,12 +12,12 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
-from pyro_devguide.capture.backends.base import BAD_VALUE
 from pyro_devguide.capture.fork import Prelude
 from pyro_devguide.capture.guards.parts import weight
 from pyro_devguide.capture.guards.snapshot import snapshot
 from pyro_devguide.capture.guards.watch import Guards, hook_gauges
 from pyro_devguide.capture.record.noise import Held
+from pyro_devguide.capture.runtime.base import BAD_VALUE
 from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID, raise_if_machine_fault

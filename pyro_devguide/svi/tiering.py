@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pyro_devguide.capture.backends.base import Compilation
+from pyro_devguide.capture.runtime.base import Compilation
 
 EAGER_NODES = 3000
 """Eager steps that have made this many autograd nodes have cost about as much as a capture."""

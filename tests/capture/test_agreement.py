@@ -7,8 +7,8 @@ import torch
 
 import pyro_devguide as dg
 from pyro_devguide.capture.agreement import agree
-from pyro_devguide.capture.backends.native import pointwise
 from pyro_devguide.capture.function import WrongResult
+from pyro_devguide.capture.loops import pointwise
 
 EPS = torch.finfo(torch.float32).eps
 

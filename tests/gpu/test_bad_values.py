@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import pyro_devguide as dg
-from pyro_devguide.capture.backends.replay import Replay
+from pyro_devguide.capture.runtime.replay import Replay
 from pyro_devguide.parallel import team
 from pyro_devguide.svi import BlockSVI
 from tests.support.paths import Y, adam, normal_mean, point_guide

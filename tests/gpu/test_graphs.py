@@ -10,8 +10,8 @@ import torch
 
 import pyro_devguide as dg
 from benchmarks import workloads
-from pyro_devguide.capture.backends import cudagraph, inductor
-from pyro_devguide.capture.backends.replay import Replay
+from pyro_devguide.capture.runtime import cudagraph, inductor
+from pyro_devguide.capture.runtime.replay import Replay
 from pyro_devguide.svi import BlockSVI
 from tests.support import simgraph
 from tests.support.launches import Touching, counting, cuda_syncs

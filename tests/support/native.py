@@ -6,8 +6,8 @@ import random
 import torch
 from torch.nn import functional
 
-from pyro_devguide.capture.backends.native.backend import Native
-from pyro_devguide.capture.backends.program import Program
+from pyro_devguide.capture.runtime.native import Native
+from pyro_devguide.capture.runtime.program import Program
 
 aten = torch.ops.aten
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, -2.0, 0.5, 1e-20, 60.0, -120.0]

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyro_devguide.capture.backends.base import Unavailable
-from pyro_devguide.capture.backends.native import compiler
-from pyro_devguide.capture.backends.native.symbols import address, torch_function
 from pyro_devguide.capture.guards.watch import Gauge, Slot
+from pyro_devguide.capture.runtime import compiler
+from pyro_devguide.capture.runtime.base import Unavailable
+from pyro_devguide.capture.runtime.symbols import address, torch_function
 
 _ITEM, _LENGTH, _SAME, _EQUAL, _MEMORY, _TRAINABLE = range(6)
 _PYTHON = (

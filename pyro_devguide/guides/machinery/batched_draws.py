@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
-from pyro_devguide.capture.backends.base import BAD_VALUE
 from pyro_devguide.capture.guards.reachable import guards_for
 from pyro_devguide.capture.guards.watch import Guards, same, torch_settings
+from pyro_devguide.capture.runtime.base import BAD_VALUE
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import first_line
 from pyro_devguide.model.handlers import Values

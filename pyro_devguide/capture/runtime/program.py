@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from pyro_devguide.capture.backends import uploads
 from pyro_devguide.capture.ir.passes import pruned
 from pyro_devguide.capture.ir.tape import Input, Passes, Uncapturable
 from pyro_devguide.capture.record.recorder import Recorder
+from pyro_devguide.capture.runtime import uploads
 
 UNBATCHED = Passes(flatten=False, batch=False)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from pyro_devguide.capture.backends.base import Unavailable
+from pyro_devguide.capture.runtime.base import Unavailable
 
 aten = torch.ops.aten
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from pyro_devguide.capture.backends.native.statements import CPU, REALS, Writer
 from pyro_devguide.capture.ir.tape import Window
+from pyro_devguide.capture.loops.statements import CPU, REALS, Writer
 
 Arguments = Mapping[str, Any]
 Formula = str | Callable[[Arguments], str | None]  # None leaves this call to ATen.

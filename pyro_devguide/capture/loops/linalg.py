@@ -6,11 +6,11 @@ import math
 
 import torch
 
-from pyro_devguide.capture.backends.native.indexing import triangle
-from pyro_devguide.capture.backends.native.reductions import first_where
-from pyro_devguide.capture.backends.native.rules import aten, lowers
-from pyro_devguide.capture.backends.native.statements import REALS, Writer, fresh
 from pyro_devguide.capture.ir.tape import Window
+from pyro_devguide.capture.loops.indexing import triangle
+from pyro_devguide.capture.loops.reductions import first_where
+from pyro_devguide.capture.loops.rules import aten, lowers
+from pyro_devguide.capture.loops.statements import REALS, Writer, fresh
 
 Type = torch.dtype
 

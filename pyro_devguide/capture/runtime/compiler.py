@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from pyro_devguide.capture.backends.base import Unavailable
-from pyro_devguide.capture.backends.native import store
+from pyro_devguide.capture.runtime import store
+from pyro_devguide.capture.runtime.base import Unavailable
 
 FLAGS = (
     *("-std=gnu11", "-w", "-shared", "-fPIC", "-pipe"),

@@ -6,17 +6,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pyro_devguide.capture.backends.native import indexing, linalg, pointwise, reductions  # noqa: F401
-from pyro_devguide.capture.backends.native.rules import RULES, aten
-from pyro_devguide.capture.backends.native.statements import (
+from pyro_devguide.capture.ir.passes import pruned
+from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Tape, Value, Window
+from pyro_devguide.capture.loops import (
+    indexing,
+    linalg,  # noqa: F401
+    pointwise,
+    reductions,  # noqa: F401
+)
+from pyro_devguide.capture.loops.rules import RULES, aten
+from pyro_devguide.capture.loops.statements import (
     C_TYPES,
     Statement,
     Writer,
     fresh,
     seen_through,
 )
-from pyro_devguide.capture.ir.passes import pruned
-from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Tape, Value, Window
 
 Step = Statement | Node
 _TAKE_EMPTY_OPERANDS = {aten.cat.default, indexing.concat}

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.backends import rerolling, tuning
-from pyro_devguide.capture.backends.base import Backend, Compilation, Unavailable
-from pyro_devguide.capture.backends.program import Program
-from pyro_devguide.capture.backends.replay import Graph, Replay, Runner
+from pyro_devguide.capture.runtime import rerolling, tuning
+from pyro_devguide.capture.runtime.base import Backend, Compilation, Unavailable
+from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.replay import Graph, Replay, Runner
 
 _LONG_GRAPH = 600  # Operators.
 _LONGEST_GRAPH = 2500  # Compile time grows faster than the number of operators.

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import torch
 
-from pyro_devguide.capture.backends.native.symbols import torch_function
+from pyro_devguide.capture.runtime.symbols import torch_function
 
 _SOFT = 1  # omp_pause_soft, which keeps the runtime's settings.
 

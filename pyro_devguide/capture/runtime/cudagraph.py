@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.backends.base import Backend, Unavailable
-from pyro_devguide.capture.backends.program import Program
-from pyro_devguide.capture.backends.uploads import has_graphs
 from pyro_devguide.capture.record.recording import collector_paused
+from pyro_devguide.capture.runtime.base import Backend, Unavailable
+from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.uploads import has_graphs
 from pyro_devguide.errors import first_line
 from pyro_devguide.rng import borrowed_generators
 

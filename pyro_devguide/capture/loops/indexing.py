@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.backends.native.rules import aten, lowers
-from pyro_devguide.capture.backends.native.statements import Operand, Writer, fresh, positions
 from pyro_devguide.capture.ir.tape import Shape, Window, row_major
+from pyro_devguide.capture.loops.rules import aten, lowers
+from pyro_devguide.capture.loops.statements import Operand, Writer, fresh, positions
 
 Type = torch.dtype
 

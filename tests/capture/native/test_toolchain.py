@@ -10,7 +10,7 @@ import pyro
 import pytest
 
 import pyro_devguide as dg
-from pyro_devguide.capture.backends.native import compiler, store
+from pyro_devguide.capture.runtime import compiler, store
 from tests.support.paths import Y, adam, normal_mean, point_guide
 
 
@@ -38,7 +38,7 @@ def answer(number):
 
 
 def child(number):
-    script = "import sys; from pyro_devguide.capture.backends.native import compiler\n"
+    script = "import sys; from pyro_devguide.capture.runtime.native import compiler\n"
     script += "sys.stdin.read(); print(compiler.find().load(sys.argv[1]).answer())"
     command = [sys.executable, "-c", script, source(number)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

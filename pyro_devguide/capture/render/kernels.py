@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import torch
 
-from pyro_devguide.capture.backends.native import loops
-from pyro_devguide.capture.backends.native.fusion import Kernel, path
-from pyro_devguide.capture.backends.native.statements import (
+from pyro_devguide.capture.ir.tape import Node, Value, Window
+from pyro_devguide.capture.loops import schedule as loops
+from pyro_devguide.capture.loops.fusion import Kernel, path
+from pyro_devguide.capture.loops.statements import (
     C_TYPES,
     CPU,
     POSITION,
@@ -25,7 +26,6 @@ from pyro_devguide.capture.backends.native.statements import (
     Combine,
     Statement,
 )
-from pyro_devguide.capture.ir.tape import Node, Value, Window
 
 _WORTH_VECTORISING = 500  # Operations in a run. Fewer gain less than they cost to compile.
 _UNCONVERTED = ("condition", "mask", "position")
@@ -81,7 +81,7 @@ def _prelude() -> str:
     def read(name: str) -> str:
         return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
-    generic = read("functions.h") + read("linalg.h")
+    generic = read("maths.h") + read("linalg.h")
     return read("runtime.c") + "".join(
         f"#define real {real}\n#define F(name) {name}\n{generic}#undef real\n#undef F\n"
         for real, name in (("double", "name"), ("float", "name##f"))

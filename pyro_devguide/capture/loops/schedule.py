@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pyro_devguide.capture.backends.native.fusion import SHORTEST_VECTOR_LOOP, Kernel
-from pyro_devguide.capture.backends.native.statements import Statement, runs
 from pyro_devguide.capture.ir.tape import Shape, Window, row_major
+from pyro_devguide.capture.loops.fusion import SHORTEST_VECTOR_LOOP, Kernel
+from pyro_devguide.capture.loops.statements import Statement, runs
 
 _LANES = 8
 # In plain operations: a function such as exp, and adding up the lanes of a vector.

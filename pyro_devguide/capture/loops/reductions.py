@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from pyro_devguide.capture.backends.native.rules import RULES, aten, lowers
-from pyro_devguide.capture.backends.native.statements import (
+from pyro_devguide.capture.ir.tape import Window
+from pyro_devguide.capture.loops.rules import RULES, aten, lowers
+from pyro_devguide.capture.loops.statements import (
     REALS,
     Combine,
     Writer,
     fresh,
     positions,
 )
-from pyro_devguide.capture.ir.tape import Window
 
 Dims = int | Sequence[int] | None
 Type = torch.dtype

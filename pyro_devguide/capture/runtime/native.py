@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.backends.base import Backend, Compilation, Unavailable
-from pyro_devguide.capture.backends.native import arena, codegen, compiler
-from pyro_devguide.capture.backends.native.fusion import Kernel, fuse
-from pyro_devguide.capture.backends.native.lowering import lower
-from pyro_devguide.capture.backends.native.statements import C_TYPES, CPU
-from pyro_devguide.capture.backends.native.symbols import address, torch_function
-from pyro_devguide.capture.backends.program import Program
 from pyro_devguide.capture.ir.tape import Node, Tape, Value, Window
+from pyro_devguide.capture.loops.fusion import Kernel, fuse
+from pyro_devguide.capture.loops.lowering import lower
+from pyro_devguide.capture.loops.statements import C_TYPES, CPU
+from pyro_devguide.capture.render import kernels as codegen
+from pyro_devguide.capture.runtime import arena, compiler
+from pyro_devguide.capture.runtime.base import Backend, Compilation, Unavailable
+from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.symbols import address, torch_function
 
 aten = torch.ops.aten
 _data_ptr = Tensor.data_ptr

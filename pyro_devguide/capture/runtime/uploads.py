@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.backends.base import Backend
 from pyro_devguide.capture.ir.tape import Node, Tape, Value
+from pyro_devguide.capture.runtime.base import Backend
 
 aten = torch.ops.aten
 

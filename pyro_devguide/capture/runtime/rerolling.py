@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyro_devguide.capture.backends.stretches import cut
 from pyro_devguide.capture.ir.passes import use_counts
+from pyro_devguide.capture.ir.stretches import cut
 from pyro_devguide.capture.ir.tape import OPERAND, Input, Node, Tape, Value, Window
 
 _LEAST_REPEATS = 3

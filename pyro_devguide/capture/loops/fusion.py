@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from pyro_devguide.capture.backends.native.lowering import Lowered, Step
-from pyro_devguide.capture.backends.native.pointwise import SCALAR_ONLY
-from pyro_devguide.capture.backends.native.statements import Statement, runs
-from pyro_devguide.capture.backends.stretches import cut
+from pyro_devguide.capture.ir.stretches import cut
 from pyro_devguide.capture.ir.tape import Node, Shape, Value, Window
+from pyro_devguide.capture.loops.lowering import Lowered, Step
+from pyro_devguide.capture.loops.pointwise import SCALAR_ONLY
+from pyro_devguide.capture.loops.statements import Statement, runs
 
 SHORTEST_VECTOR_LOOP = 8  # Points.
 _LARGE = 1024  # Points.

@@ -11,7 +11,7 @@ import torch
 
 import pyro_devguide as dg
 from benchmarks import workloads
-from pyro_devguide.capture.backends.native import backend
+from pyro_devguide.capture.runtime import native as backend
 from pyro_devguide.svi import BlockSVI
 from tests.support.paths import adam
 

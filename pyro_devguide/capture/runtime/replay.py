@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.backends.base import Backend
-from pyro_devguide.capture.backends.program import UNBATCHED
 from pyro_devguide.capture.batch.plan import Plan
 from pyro_devguide.capture.ir.tape import Tape
+from pyro_devguide.capture.runtime.base import Backend
+from pyro_devguide.capture.runtime.program import UNBATCHED
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

@@ -9,10 +9,11 @@ import pytest
 import scipy.special
 import torch
 
-from pyro_devguide.capture.backends.native import loops, lowering, pointwise
-from pyro_devguide.capture.backends.native.backend import Native
-from pyro_devguide.capture.backends.native.rules import RULES
-from pyro_devguide.capture.backends.program import Program
+from pyro_devguide.capture.loops import lowering, pointwise
+from pyro_devguide.capture.loops import schedule as loops
+from pyro_devguide.capture.loops.rules import RULES
+from pyro_devguide.capture.runtime.native import Native
+from pyro_devguide.capture.runtime.program import Program
 from tests.support.native import CASES, NEVER_EMPTY, check
 
 pytestmark = pytest.mark.filterwarnings("ignore:(std|var)... degrees of freedom")
@@ -165,8 +166,8 @@ def test_an_input_of_another_size_is_refused():
 
 SANITISED = """
 import torch
-from pyro_devguide.capture.backends.native.backend import Native
-from pyro_devguide.capture.backends.program import Program
+from pyro_devguide.capture.runtime.native import Native
+from pyro_devguide.capture.runtime.program import Program
 from tests.support.native import CASES, NEVER_EMPTY, check
 
 class Apart(Native):

@@ -1,0 +1,1 @@
+"""Prints scheduled kernels as C."""
