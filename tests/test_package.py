@@ -49,7 +49,8 @@ def test_imports_point_down(layer):
 
 
 @pytest.mark.parametrize(
-    "module", ["calls", "errors", "files", "progress", "rng", "threads", "thresholds", "_pyro"]
+    "module",
+    ["calls", "errors", "files", "progress", "rng", "shapes", "threads", "thresholds", "_pyro"],
 )
 def test_shared_modules_import_no_layer(module):
     assert [m for m in imports(PACKAGE / f"{module}.py") if m.startswith("pyro_devguide")] == []

@@ -33,6 +33,13 @@ _Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _NOISE_AT_ONCE = 1 << 16  # Elements.
 
 
+def gradients_of(value: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Zeros for the leaves that ``value`` does not depend on."""
+    if not value.requires_grad:
+        return list(map(torch.zeros_like, leaves))
+    return torch.autograd.grad(value, leaves, materialize_grads=True)
+
+
 class WrongResult(Exception):
     """A back end did not reproduce the graph that it was made from."""
 
@@ -83,12 +90,14 @@ class CapturedFunction:
 
     def repeat(self, count: int) -> Result:
         """Like ``count`` calls of `run`, with the results stacked and no wait for the device."""
-        results = self._room_for(count)
+        results = self.room_for(count)
         size = max(1, _NOISE_AT_ONCE // max(self.inputs.noise_size, 1))
         try:
             for start in range(0, count, size):
                 part = results if count <= size else [t[start : start + size] for t in results]
-                self._fill(part, self.inputs.noise_rows(len(part[0])))
+                self.fill(
+                    part, self.inputs.noise_rows(len(part[0])), self.backend, self.inputs.tensors
+                )
         finally:
             self.inputs.store()
         return results[:-1], results[-1]
@@ -131,7 +140,7 @@ class CapturedFunction:
     @cached_property
     def compilation(self) -> Compilation:
         if native.covers(self.program.tape):
-            return native.NativeCompilation(self.program)
+            return native.NativeCompilation(self.program, self.inputs.steady)
         return InductorCompilation(self.program)
 
     @cached_property
@@ -164,12 +173,19 @@ class CapturedFunction:
                 old.detach().copy_(new)
         return [*outputs, valid]
 
-    def _room_for(self, count: int) -> list[Tensor]:
+    def room_for(self, count: int) -> list[Tensor]:
         return [t.new_empty((count, *t.shape)) for t in self._failure]
 
-    def _fill(self, results: Sequence[Tensor], rows: Mapping[int, Tensor]) -> None:
-        run, backend, count = 0, self.backend, len(results[0])
-        while (run := backend.repeat(self.inputs.tensors, rows, results, run)) < count:
+    def fill(
+        self,
+        results: Sequence[Tensor],
+        rows: Mapping[int, Tensor],
+        backend: Backend,
+        tensors: Sequence[Tensor],
+    ) -> None:
+        """Take a run for each row of ``results``. ``rows`` has the contents of some inputs."""
+        run, count = 0, len(results[0])
+        while (run := backend.repeat(tensors, rows, results, run)) < count:
             for result, failed in zip(results, self._failure, strict=True):
                 result[run] = failed
             run += 1

@@ -13,7 +13,7 @@ from pyro_devguide.capture import agreement
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Bundle, Inputs
 from pyro_devguide.capture.fork import Prelude
-from pyro_devguide.capture.function import CapturedFunction
+from pyro_devguide.capture.function import CapturedFunction, gradients_of
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.passes import assume_reads, fingerprint, upstream
 from pyro_devguide.capture.ir.tape import Uncapturable, Value, Window
@@ -134,12 +134,7 @@ class Step(CapturedFunction):
         for i in self._trained:
             live[i] = live[i].detach().requires_grad_()
         (loss,), valid, changes = self.graph(live, recorded_draws)
-        leaves = [live[i] for i in self._trained]
-        gradients = (
-            torch.autograd.grad(loss, leaves, materialize_grads=True)
-            if loss.requires_grad
-            else map(torch.zeros_like, leaves)
-        )
+        gradients = gradients_of(loss, [live[i] for i in self._trained])
         return Evaluation([loss.detach(), *gradients], valid, changes)
 
     def _evaluate(self, tensors: Sequence[Tensor]) -> Evaluation:

@@ -24,6 +24,7 @@ from pyro_devguide.fitting.validation.refits import Refitter
 from pyro_devguide.parallel import ALONE, Sharding
 from pyro_devguide.posterior.labels import copied_labels
 from pyro_devguide.posterior.tables import Labels
+from pyro_devguide.shapes import plain_broadcasting
 from pyro_devguide.threads import exclusively
 
 Saved = FitResult | Mapping[str, Any] | str | os.PathLike[str]
@@ -121,7 +122,13 @@ def fit(
     )
     again = functools.partial(fit, model, *args, kwargs=kwargs, shard=shard, **options)
     shared_store = pyro.settings.context(module_local_params=False)
-    with exclusively(), shared_store, earlier_modules_set_aside(), torch.enable_grad():
+    with (
+        exclusively(),
+        plain_broadcasting(),
+        shared_store,
+        earlier_modules_set_aside(),
+        torch.enable_grad(),
+    ):
         run, posterior, untrained = procedure.carry_out()
         fitted = Fitted(run, posterior, Refitter(procedure.afresh(), untrained))
         result = FitResult(run, posterior, fitted, labels, functools.partial(_go_on, again))

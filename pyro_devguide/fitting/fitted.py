@@ -23,6 +23,7 @@ from pyro_devguide.posterior.observations import Observations
 from pyro_devguide.posterior.stored import ChainSampler
 from pyro_devguide.prediction.coupling import Coupling
 from pyro_devguide.prediction.prediction import Prediction, Query
+from pyro_devguide.shapes import plain_broadcasting
 from pyro_devguide.threads import exclusively
 
 
@@ -123,7 +124,7 @@ class Fitted:
         """Gives the changes that a run of the model must not see."""
         if count is not None:
             check_count("The number of draws", count, 1)
-        with exclusively(), self.parameters.values(), torch.no_grad():
+        with exclusively(), plain_broadcasting(), self.parameters.values(), torch.no_grad():
             position = ("call", self._calls) if seed is None else ("seed", seed)
             self._calls += seed is None
             changes = self.as_fitted.material_changes() if runs_model else []

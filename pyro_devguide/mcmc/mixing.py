@@ -1,4 +1,4 @@
-"""Whether chains agree and have mixed: R-hat and effective sample sizes, from ``arviz-stats``."""
+"""Whether chains agree and have mixed: R-hat and effective sample sizes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_devguide.mcmc.autocorrelation import effective_size, halves, normal_scores, r_hat
 from pyro_devguide.thresholds import THRESHOLDS
 
+_FEWEST_DRAWS = 4
 _SUSPECTS = 4  # for each of seven scores
 
 
@@ -23,15 +25,18 @@ class Mixing(NamedTuple):
     @classmethod
     def of(cls, draws: np.ndarray) -> Mixing:
         """``draws`` has shape ``(chains, draws, columns)``. A constant's R-hat is NaN."""
-        from arviz_stats.base import array_stats
-
-        columns = np.ascontiguousarray(np.moveaxis(draws, -1, 0), dtype=np.float64)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return cls(
-                array_stats.ess(columns, method="bulk"),
-                array_stats.ess(columns, method="tail", prob=0.05),
-                array_stats.rhat(columns),
-            )
+        whole = _columns(draws)
+        if whole.shape[2] < _FEWEST_DRAWS:
+            return cls(*[np.full(len(whole), np.nan)] * 3)
+        split = halves(whole)
+        low, high = torch.from_numpy(
+            np.quantile(whole.numpy(), [0.05, 0.95], (1, 2), keepdims=True)
+        )
+        tails = (effective_size((split <= end).double()) for end in (low, high))
+        middle = torch.from_numpy(np.median(split.numpy(), (1, 2), keepdims=True))
+        bulk, folded = normal_scores(split), normal_scores((split - middle).abs())
+        figures = effective_size(bulk), torch.minimum(*tails), r_hat(bulk).fmax(r_hat(folded))
+        return cls(*(each.numpy() for each in figures))
 
     def shortfall(self) -> np.ndarray:
         """About how many times as many draws each column needs. At most 1 is enough."""
@@ -45,23 +50,23 @@ class Mixing(NamedTuple):
 def sd_errors(draws: np.ndarray) -> np.ndarray:
     """The Monte Carlo error of each column's sd, as a share of it.
 
-    It is half that of the mean of the squared deviations. ``arviz-stats`` has its own, which
-    before version 1.3.2 took the effective size of the values for that of their squares.
+    It is half that of the mean of the squared deviations.
     """
-    from arviz_stats.base import array_stats
+    columns = _columns(draws)
+    deviations = columns - columns.mean((1, 2), keepdim=True)
+    squares = (deviations / deviations.std((1, 2), correction=0, keepdim=True)).nan_to_num() ** 2
+    errors = squares.std((1, 2), correction=0) / effective_size(halves(squares)).sqrt() / 2
+    return errors.nan_to_num().numpy()
 
-    columns = np.moveaxis(draws, -1, 0)
-    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        deviations = columns - columns.mean((1, 2), keepdims=True)
-        squares = np.nan_to_num(deviations / deviations.std((1, 2), keepdims=True)) ** 2
-        sizes = array_stats.ess(np.ascontiguousarray(squares), method="mean")
-        return np.nan_to_num(squares.std((1, 2)) / np.sqrt(sizes) / 2)
+
+def _columns(draws: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(np.moveaxis(draws, -1, 0), dtype=np.float64))
 
 
 def suspects(draws: Tensor, effects: Tensor) -> Tensor:
     """The columns of ``(chains, draws, columns)`` that may have mixed worst.
 
-    ``arviz-stats`` takes milliseconds for each column. Here all are ranked at once, by how much
+    Ranks take a millisecond for each column. Here all are ranked at once, by how much
     the means of stretches of a chain differ: in the bulk, in spread, and in each tail. Those
     that are ``effects`` are also ranked by their kurtosis.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -21,7 +22,7 @@ from pyro_devguide.thresholds import THRESHOLDS
 
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction
-    from pyro_devguide.capture.gradient import Iteration, Update
+    from pyro_devguide.capture.transforms import Repeat, Update
 
 
 class Target:
@@ -43,13 +44,14 @@ class Target:
             return "half precision is too coarse for chains. Use float32"
         return None
 
-    def iteration(self, update: Update, state: Sequence[Tensor]) -> Iteration:
+    def iteration(self, update: Update, state: Sequence[Tensor]) -> Repeat:
         """Capture a sampler's step with the density in it. The state begins with the points."""
-        from pyro_devguide.capture.gradient import Iteration
+        from pyro_devguide.capture.transforms import Repeat
 
-        if (function := self._function()) is None:
+        if (slopes := self.density._slopes()) is None:
             raise ValueError(f"Chains cannot run here: {self.obstacle()}.")
-        return Iteration(function, update, state)
+        slopes(state[0], (), math.inf)
+        return Repeat(slopes, update, state)
 
     @torch.no_grad()
     def sites(self, points: Tensor) -> Values:

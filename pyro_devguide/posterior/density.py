@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import pyro
 import torch
@@ -28,6 +29,10 @@ from pyro_devguide.posterior.unpacker import Unpacker
 from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, Vectorized, elements_saved, voided
 from pyro_devguide.rng import Streams, borrowed_generators
 from pyro_devguide.threads import exclusively
+
+if TYPE_CHECKING:
+    from pyro_devguide.capture.direct import Direct
+    from pyro_devguide.capture.transforms import Map
 
 _MOST_CAPTURES = 8
 
@@ -64,6 +69,10 @@ class LogDensity:
         (tensor(-3.5303), tensor([-2.]))
     """
 
+    size: int
+    _elements: int  # About how many numbers one run holds.
+    _direct: Direct | None
+
     def __init__(
         self, model: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | None = None
     ) -> None:
@@ -93,9 +102,10 @@ class LogDensity:
             points.register_hook(lambda g: g if g is None else g.where(possible[:, None], 0))
         return values.where(possible, -math.inf).reshape(z.shape[:-1])
 
-    @exclusively()
     def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate the density and its gradient. On the CPU, repeated calls run as native code.
+
+        Threads can then call it at the same time.
 
         Args:
             z: A point of shape ``(size,)``, or several of shape ``(n, size)``.
@@ -103,14 +113,21 @@ class LogDensity:
         Returns:
             The log density at each point, and its gradient in the shape of ``z``.
         """
-        points = self._rows(z).detach()
-        values, gradients = self._summed(
-            lambda part: self._in_chunks(
-                lambda rows: self._runs.value_and_grad(rows, part, self._elements),
-                points,
-                widths=[(), (self.size,)],
+        if self._direct is not None and (found := self._direct(z)) is not None:
+            return found
+        with exclusively():
+            points = self._rows(z).detach()
+            values, gradients = self._summed(
+                lambda part: self._in_chunks(
+                    lambda rows: self._runs.value_and_grad(rows, part),
+                    points,
+                    widths=[(), (self.size,)],
+                )
             )
-        )
+            if self._direct is None and (slopes := self._native_slopes()) is not None:
+                from pyro_devguide.capture.direct import Direct
+
+                self._direct = Direct(slopes, self._quick_check())
         possible = values > -math.inf
         values, gradients = values.where(possible, -math.inf), gradients.where(possible[:, None], 0)
         return values.reshape(z.shape[:-1]), gradients.reshape(z.shape)
@@ -148,7 +165,7 @@ class LogDensity:
     def _couple(self, name: str, precision: Tensor) -> None:
         """See `Coordinates.couple`. The graph changes, so the model is captured again."""
         self._unpacker.coordinates.couple(name, precision)
-        self._runs = Vectorized(self._run, independent=False)
+        self._runs, self._direct = Vectorized(self._run, independent=False), None
         self._elements += len(precision) ** 3
 
     @exclusively()
@@ -180,9 +197,26 @@ class LogDensity:
         self._unpacker = Unpacker.of(data, request, init)
         self._programs: tuple[Program, Program] = data.model, self._unpacker
         self._runs = Vectorized(self._run, independent=False, recordable=data.recordable)
-        start = self._unpacker.start()
+        self._direct = None
+        self._start = start = self._unpacker.start()
         self.size, self.dtype, self.device = len(start), start.dtype, start.device
-        self._elements = self.size  # About how many numbers one run holds.
+        self._elements = self.size
+
+    def _slopes(self) -> Map | None:
+        """The value and gradient on all the data, if one captured function gives them."""
+        first, *others = islice(self._parts(), 2)
+        if others or first.tensors or first.weight != 1:
+            return None
+        return self._runs.mapped(self._start, (), with_slopes=True)
+
+    def _native_slopes(self) -> Map | None:
+        slopes = self._slopes()
+        return slopes if slopes is not None and slopes.can_be_called else None
+
+    def _quick_check(self) -> Callable[[], bool]:
+        """Whether the model is as it was recorded, without the lock."""
+        guards = self._guards
+        return lambda: not guards.broken()
 
     def _check_structure(self) -> None:
         """Raise for shapes that do not fit their plates. The point itself may be impossible."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pyro
 import torch
@@ -19,10 +20,11 @@ from pyro_devguide.rng import borrowed_generators, generator_states
 
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction, Result
-    from pyro_devguide.capture.gradient import Gradient, Pointwise
+    from pyro_devguide.capture.transforms import Map
 
 CHUNK_ELEMENTS = 2**23
 """How many numbers a batch of draws may hold."""
+_WORTH_A_SECOND_LIBRARY = 2**32  # Operations, of which values alone would spare over half.
 
 
 class Vectorized:
@@ -42,8 +44,7 @@ class Vectorized:
         self.fn, self.independent, self.recordable = fn, independent, recordable
         self.obstacle = "the model draws its rows or other random numbers outside torch"
         self._captured: dict[Any, CapturedFunction] = {}
-        self._pointwise: dict[CapturedFunction, Pointwise] = {}
-        self._gradients: dict[CapturedFunction, Gradient] = {}
+        self._maps: dict[tuple[CapturedFunction, bool], Map] = {}
 
     def __call__(
         self, count: int, own: Sequence[Tensor] = (), shared: Sequence[Tensor] = ()
@@ -60,36 +61,40 @@ class Vectorized:
         return outputs, torch.tensor(valid, device=outputs[0].device)
 
     @torch.no_grad()
-    def values(
-        self, points: Tensor, shared: Sequence[Tensor], elements: int, calls_to_come: int
-    ) -> Result:
+    def values(self, points: Tensor, shared: Sequence[Tensor], calls_to_come: int) -> Result:
         """A density's results at each row, in native code if so many calls pay for that."""
-        if (function := self.prepare([points[0]], shared)) is None:
+        if (slopes := self.mapped(points[0], shared, with_slopes=True)) is None:
             return self(len(points), [points], shared)
-        from pyro_devguide.capture.gradient import Pointwise
-
-        if function not in self._pointwise:
-            self._pointwise[function] = Pointwise(function, elements)
-        return self._pointwise[function].at(points, shared, calls_to_come)
+        work = slopes.executable and slopes.executable.work * len(points) * (1 + calls_to_come)
+        if work and work < _WORTH_A_SECOND_LIBRARY:
+            (both, *others), valid = slopes(points, shared)
+            return [both[:, 0], *others], valid
+        plain = cast("Map", self.mapped(points[0], shared, with_slopes=False))
+        return plain(points, shared, math.inf if work else calls_to_come)
 
     @torch.enable_grad()
-    def value_and_grad(
-        self, points: Tensor, shared: Sequence[Tensor], elements: int
-    ) -> tuple[Tensor, Tensor]:
-        """The first result at each row and its gradient; NaN where validation fails."""
-        if (function := self.prepare([points[0]], shared)) is not None:
-            from pyro_devguide.capture.gradient import Gradient
-
-            if function not in self._gradients:
-                self._gradients[function] = Gradient(function, elements)
-            (values, gradients), valid = self._gradients[function].at(points, shared)
-        else:
-            points = points.detach().requires_grad_()
-            (values, *_), valid = self(len(points), [points], shared)
-            gradients = torch.zeros_like(points)
-            if values.requires_grad:
-                (gradients,) = torch.autograd.grad(values.sum(), points, materialize_grads=True)
+    def value_and_grad(self, points: Tensor, shared: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The first result at each row and its gradient; NaN where there is no density."""
+        if (slopes := self.mapped(points[0], shared, with_slopes=True)) is not None:
+            both = slopes(points, shared)[0][0].detach()
+            both = both.where(both[:, :1] > -math.inf, math.nan)
+            return both[:, 0], both[:, 1:].to(points.dtype)
+        points = points.detach().requires_grad_()
+        (values, *_), valid = self(len(points), [points], shared)
+        gradients = torch.zeros_like(points)
+        if values.requires_grad:
+            (gradients,) = torch.autograd.grad(values.sum(), points, materialize_grads=True)
         return voided(values.detach(), valid), voided(gradients, valid)
+
+    def mapped(self, point: Tensor, shared: Sequence[Tensor], with_slopes: bool) -> Map | None:
+        """A density or its `Grad` as a `Map` over points like this one, if it can be captured."""
+        if (function := self.prepare([point], shared)) is None:
+            return None
+        if (key := (function, with_slopes)) not in self._maps:
+            from pyro_devguide.capture.transforms import Grad, Map
+
+            self._maps[key] = Map(Grad(function) if with_slopes else function)
+        return self._maps[key]
 
     def prepare(
         self, own: Sequence[Tensor], shared: Sequence[Tensor] = ()

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pyro_devguide import _pyro
 from pyro_devguide.calls import Call
+from pyro_devguide.capture import tiering
 from pyro_devguide.errors import INVALID
 from pyro_devguide.parallel import Sharding, UnshardableError
-from pyro_devguide.svi import tiering
 from pyro_devguide.svi.objective import parameters_of
 from pyro_devguide.svi.replica import Replica
 from pyro_devguide.svi.router import FailedRecording
@@ -65,9 +65,11 @@ class BlockSVI(SVI):
 
     @property
     def backend(self) -> str:
-        """What ran the latest step: "native", "inductor", "cuda-graph", "replay" or "eager"."""
+        """What ran the model last: "native", "inductor", "cuda-graph", "replay" or "eager"."""
         graph = self._router.current
-        return "eager" if graph is None else graph.step.backend.name
+        if graph is None:
+            return "eager"
+        return "native" if graph.step.program.calls else graph.step.backend.name
 
     def _tiering(self, compile: bool | str) -> tiering.Tiering | None:
         return tiering.CAPTURED_THROUGHOUT if compile == "auto" else super()._tiering(compile)

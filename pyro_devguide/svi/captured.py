@@ -11,7 +11,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture import Uncapturable, tiering
 from pyro_devguide.capture.fork import Prelude
 from pyro_devguide.capture.guards.parts import weight
 from pyro_devguide.capture.guards.snapshot import snapshot
@@ -21,7 +21,6 @@ from pyro_devguide.capture.runtime.base import BAD_VALUE
 from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID, raise_if_machine_fault
-from pyro_devguide.svi import tiering
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import parameters_of
 from pyro_devguide.svi.observing import Observation, observe

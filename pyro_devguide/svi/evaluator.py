@@ -13,8 +13,8 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_devguide import _pyro, rng
+from pyro_devguide.capture import tiering
 from pyro_devguide.elbo.capturable import Capturable
-from pyro_devguide.svi import tiering
 from pyro_devguide.svi.forks import drawing
 from pyro_devguide.svi.objective import Objective, Unwatched
 from pyro_devguide.svi.router import FailedRecording, Router

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from pyro.optim import PyroOptim
 
 from pyro_devguide.capture.ir.tape import Read
+from pyro_devguide.capture.tiering import Budget, Tiering
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.forks import Forks, Way
-from pyro_devguide.svi.tiering import Budget, Tiering
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured

@@ -19,12 +19,12 @@ from pyro_devguide.capture.guards.watch import is_transformed, torch_settings
 from pyro_devguide.capture.record import frames
 from pyro_devguide.capture.record.autograd import nodes_made
 from pyro_devguide.capture.strict import excuse
+from pyro_devguide.capture.tiering import EAGER_NODES, Budget, Tiering
 from pyro_devguide.errors import CaptureWarning
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.forks import Way, drawing
 from pyro_devguide.svi.graphs import RECENT, Graphs
 from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
-from pyro_devguide.svi.tiering import EAGER_NODES, Budget, Tiering
 
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured

@@ -13,8 +13,8 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_devguide import _pyro
+from pyro_devguide.capture import tiering
 from pyro_devguide.parallel import Sharding
-from pyro_devguide.svi import tiering
 from pyro_devguide.svi.jit import Jit
 from pyro_devguide.svi.objective import Objective, differentiable, parameters_of
 from pyro_devguide.svi.replica import Replica

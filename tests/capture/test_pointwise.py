@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyro_devguide.capture.function import CapturedFunction
-from pyro_devguide.capture.gradient import Pointwise
+from pyro_devguide.capture.transforms import Pointwise
 
 
 @pytest.mark.parametrize("calls_to_come", [0, 10_000])

@@ -215,7 +215,7 @@ def test_the_advice_for_a_partly_observed_discrete_site_works():
             pyro.sample("y", dist.Bernoulli(share), obs=y, obs_mask=seen)
 
     args = torch.tensor([1.0, 1.0, 1.0, 0.0, 0.0, 0.0]), torch.arange(6) < 4
-    with pytest.raises(ValueError, match="values, wrap the model in config_enumerate"):
+    with pytest.raises(ValueError, match="wrap the model in config_enumerate"):
         dg.fit(model, *args)
     draws = dg.fit(pyro.infer.config_enumerate(model), *args, refine=False).draws(4000)
     assert draws["share"].mean().item() == pytest.approx(4 / 6, abs=0.02)

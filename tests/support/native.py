@@ -6,8 +6,9 @@ import random
 import torch
 from torch.nn import functional
 
-from pyro_devguide.capture.runtime.native import Native
+from pyro_devguide.capture.runtime.executable import Executable
 from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.workspace import Workspace
 
 aten = torch.ops.aten
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, -2.0, 0.5, 1e-20, 60.0, -120.0]
@@ -338,7 +339,11 @@ def results(case, source):
     return [t.detach() for t in (*outputs, *gradients) if t is not None]
 
 
-def check(cases, seed, dtype, backend=Native, tolerance=None, **kinds):
+def native_for(tape, steady=()):
+    return Workspace(Executable(tape, steady))
+
+
+def check(cases, seed, dtype, backend=native_for, tolerance=None, **kinds):
     """Compile ``cases`` as one graph, and run it on other numbers than it was recorded on."""
     torch.manual_seed(seed)
     sources = {name: Source(f"{seed}{name}", dtype, **kinds) for name in cases}
@@ -356,7 +361,9 @@ def check(cases, seed, dtype, backend=Native, tolerance=None, **kinds):
         return found
 
     recorded, others = ([fill() for fill in fills] for _ in range(2))
-    native = backend(Program(function, recorded).tape, recorded)
+    steady = {slot for slot in range(len(recorded)) if random.Random(slot + seed).random() < 0.4}
+    native = backend(Program(function, recorded).tape, steady)
+    native(recorded)
     tolerance = tolerance or (2e-4 if dtype is torch.float32 else 1e-8)
     for actual, expected, name in zip(native(others), function(others), labels, strict=True):
         allowed = 2e-4 if expected.dtype is torch.float32 else tolerance

@@ -12,12 +12,13 @@ from pyro import infer
 
 import pyro_devguide as dg
 from benchmarks import workloads
+from pyro_devguide.capture import tiering
 from pyro_devguide.capture.batch import schedule
 from pyro_devguide.capture.function import WrongResult
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.loops import pointwise
 from pyro_devguide.capture.runtime import native
-from pyro_devguide.svi import BlockSVI, tiering
+from pyro_devguide.svi import BlockSVI
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
 
 

@@ -18,6 +18,7 @@ from pyro_devguide.capture.record.operators import can_be_mapped
 
 aten = torch.ops.aten
 _CROSS_ENTROPY = aten.binary_cross_entropy_with_logits.default
+_PRODUCTS = {getattr(aten, n).default for n in ("mv", "mm", "bmm", "addmm", "addmv", "convolution")}
 
 
 class Evaluation(NamedTuple):
@@ -44,6 +45,8 @@ class BatchedGraph:
         self.size = self._plan.size
         varying = {node.op for node in tape.nodes if any(w.value.varies for w in node.operands)}
         self.can_be_mapped = all(map(can_be_mapped, varying))
+        products = (node for node in tape.nodes if node.op in _PRODUCTS)
+        self.largest_matrix = max((w.size for node in products for w in node.operands), default=0)
         made = [*(value for node in tape.nodes for value in node.outputs), *tape.noise]
         # About how many numbers a run holds that another run of the same batch cannot share.
         self.elements = 1 + sum(value.size for value in made if value and value.varies)

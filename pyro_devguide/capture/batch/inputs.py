@@ -74,6 +74,12 @@ class Inputs:
                     self._add_alone(value, loose[value], arguments)
         self._add_noise(tape)
         self.members = [self.pools.get(value, [value]) for value in self.values]
+        self.steady = {
+            slot
+            for slot, members in enumerate(self.members)
+            if not any(value.varies or value not in tape.inputs for value in members)
+        }
+        """The slots of data, as opposed to parameters, noise and arguments that vary."""
         self.noise_size = sum(self.values[slot].size for slot in self._laws)
 
     def live(self, arguments: Sequence[Tensor]) -> list[Tensor]:

@@ -49,6 +49,8 @@ _LEAVES = (
     logging.Logger,
     Peephole,
 )
+# Their objects hold code and working memory. Under a recording they run their graph openly.
+_COMPILED = ("pyro_devguide.capture.transforms", "pyro_devguide.capture.direct")
 _DYNAMIC_LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "globals", "asdict", "attrgetter"}
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -136,7 +138,7 @@ class ReachableState:
                 self._queue.extend((each, name, users) for each in contents.Referents(item).objects)
         elif isinstance(item, contextvars.ContextVar):
             self._slot(contextvars.ContextVar.get, item, MISSING, name, users)
-        elif not _is_our_record(item):
+        elif not (_is_our_record(item) or type(item).__module__ in _COMPILED):
             self._contents(item, name, users)
             self._attributes(item, name)
 

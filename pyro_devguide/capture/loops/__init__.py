@@ -1,7 +1,6 @@
-"""Runs a flat graph on the CPU as plain C, which builds in a fraction of a second.
+"""Turns a flat graph into loops.
 
-`lowering` turns operators into `statements` over arrays, `fusion` groups those into kernels, and
-`codegen` writes each kernel as a loop nest. Equal kernels share their code, so the source does not
-grow with the length of a recurrence. `backend` lays the kernels and their operands out in a table
-that `runtime.c` walks, and calls ATen for what was not lowered.
+`lowering` writes each operator as `statements`: typed `expressions` at every point of a box, whose
+dimensions `arrangement` has ordered. `hoisting` sets aside what depends on data alone, `fusion`
+groups statements into kernels, and `schedule` decides how each kernel's loops run.
 """

@@ -1,69 +1,47 @@
 """Groups statements into kernels, and puts those in order.
 
-Each kernel has a level, and reads from memory only what lower levels have written. Within a
-kernel, a statement can use another's result at the same point, which then needs no memory.
+Each kernel has a level, and reads from memory only what lower levels have written. Its statements
+share their rows, and one can use what another has computed for the same row, which then needs no
+memory. Small statements have no rows at all, so any of them can share a kernel.
 
-Small statements go to the lowest level that they can, which makes for few kernels. Large ones
-keep the order of the tape, so that they hold no more memory at once than a replay does.
+Small kernels go to the lowest level that they can, which makes for few of them. Large ones keep
+the order of the tape, so that they hold no more memory at once than a replay does.
 """
 
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from pyro_devguide.capture.ir.stretches import cut
 from pyro_devguide.capture.ir.tape import Node, Shape, Value, Window
-from pyro_devguide.capture.loops.lowering import Lowered, Step
-from pyro_devguide.capture.loops.pointwise import SCALAR_ONLY
-from pyro_devguide.capture.loops.statements import Statement, runs
+from pyro_devguide.capture.loops.statements import Statement
 
-SHORTEST_VECTOR_LOOP = 8  # Points.
-_LARGE = 1024  # Points.
+_LARGE = 64  # Rows.
 _GAP = 1 << 20  # Levels between large kernels, for small ones to fill.
 _LONGEST = 256  # Statements. A longer kernel is cut, so that its repeating pieces share code.
-# A compiler merges sin and cos into a call with no vector form. The gamma functions are long, and
-# in loops of their own they are compiled once.
-_BEST_ALONE = re.compile(r"\b(sin|cos|dg_lgamma|dg_digamma)\$")
 
 
 @dataclass(eq=False, slots=True)
 class Kernel:
-    """Statements that one loop nest runs. ``spans`` count the points inside each of its loops."""
+    """Statements that one loop over ``rows`` runs."""
 
-    spans: frozenset[int]
+    rows: Shape
     level: int = 0
     statements: list[Statement] = field(default_factory=list)
 
-    @property
-    def shape(self) -> Shape:
-        return tuple(a // b for a, b in pairwise(sorted(self.spans, reverse=True)))
 
-    def admits(self, spans: frozenset[int]) -> bool:
-        """Whether some nest of loops serves both."""
-        return spans <= self.spans or all(
-            b % a == 0 for a, b in pairwise(sorted(spans | self.spans))
-        )
-
-
-def fuse(lowered: Lowered) -> list[Kernel | Node]:
+def fuse(*phases: Sequence[Statement | Node]) -> list[Kernel | Node]:
+    """Each phase runs after all those before it."""
     fusion = _Fusion()
-    for step in lowered.steps:
-        fusion.add(step)
-    fusion.barrier()
-    for step in lowered.writes:
-        fusion.add(step)
+    for steps in phases:
+        fusion.begin_phase()
+        for step in steps:
+            fusion.add(step)
     ordered = (unit for _, unit in sorted(fusion.units, key=lambda pair: pair[0]))
     return [piece for unit in ordered for piece in _pieces(unit)]
-
-
-def path(window: Window) -> tuple:
-    """Equal for two windows that visit the same elements in the same order."""
-    return window.value, window.offset, window.shape and runs(window)
 
 
 class _Fusion:
@@ -71,15 +49,14 @@ class _Fusion:
         self.units: list[tuple[int, Kernel | Node]] = []
         self._floor = self._last_large = 0
         self._written: dict[Value, int] = {}  # The level at which each is complete.
-        self._computed: dict[tuple, Kernel] = {}  # By the path of a result that others can use.
-        self._readers: dict[Value, list[tuple[Kernel, tuple | None]]] = defaultdict(list)
-        self._open: dict[tuple[int, int | None], list[Kernel]] = defaultdict(list)
+        self._local: dict[Value, Kernel] = {}  # The values that their kernel has row by row.
+        self._readers: dict[Value, list[tuple[Kernel, Window | None]]] = defaultdict(list)
+        self._open: dict[tuple[Shape, int | None], Kernel] = {}
 
-    def barrier(self) -> None:
-        """What is added from now on runs after all that is there."""
-        self._floor = 1 + max((level for level, _ in self.units), default=0)
+    def begin_phase(self) -> None:
+        self._floor = max((level + 1 for level, _ in self.units), default=0)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Statement | Node) -> None:
         if isinstance(step, Node):
             level = self._next_large(max(map(self._after, step.operands), default=0))
             self.units.append((level, step))
@@ -89,53 +66,41 @@ class _Fusion:
             self._written[value] = max(level, self._written.get(value, 0))
 
     def _add_statement(self, statement: Statement) -> int:
-        size, target = statement.target.size, path(statement.target)
-        alone = statement.effect or (size >= SHORTEST_VECTOR_LOOP and _runs_alone(statement))
-        level = max(map(self._after, statement.addressed.values()), default=self._floor)
-        paths = [path(window) for window in statement.reads.values()]
-        partners = []  # Kernels that it must join or follow.
-        for window, read in zip(statement.reads.values(), paths, strict=True):
-            if not alone and read in self._computed:
-                partners.append(self._computed[read])
-            else:
-                level = max(level, self._after(window))
-        for kernel, earlier in self._readers.get(statement.target.value, ()):  # Of an input.
-            if earlier == target:
-                partners.append(kernel)
-            else:
-                level = max(level, kernel.level + 1)
+        target, rows, alone = statement.target, statement.rows, statement.is_sequential
+        whole = [*statement.addressed.values(), *[target] * (statement.kind == "overwrite")]
+        level = max([self._floor, *map(self._after, whole)])
+        for window in statement.reads.values():
+            maker = self._local.get(window.value)
+            is_near = maker and maker.rows == rows and not alone and statement.stays_in_row(window)
+            level = max(level, self._after(window) - bool(is_near))
+        for kernel, read in self._readers.get(target.value, ()):  # Of an input that it changes.
+            is_near = read is not None and kernel.rows == rows and (read == target or not rows)
+            level = max(level, kernel.level + (not is_near))
 
-        level = max([level, self._floor, *(kernel.level for kernel in partners)])
-        kernel = self._kernel(size, _spans(statement), level, partners, alone)
+        kernel = self._kernel(rows, level, alone)
         kernel.statements.append(statement)
-        if not (alone or statement.combine) and size == statement.target.value.size:
-            self._computed[target] = kernel
-        elif statement.effect:  # It changes what an earlier statement has filled.
-            self._computed.pop(path(statement.target.value.whole()), None)
+        is_whole = math.prod(n for n, s in zip(*target[1:3], strict=True) if s) == target.value.size
+        if statement.kind == "fill" and is_whole and statement.stays_in_row(target):
+            self._local[target.value] = kernel
+        else:
+            self._local.pop(target.value, None)
         if self._floor:
-            for window, read in zip(statement.reads.values(), paths, strict=True):
-                self._readers[window.value].append((kernel, None if alone else read))
+            for window in statement.reads.values():
+                self._readers[window.value].append((kernel, None if alone else window))
             for window in statement.addressed.values():
                 self._readers[window.value].append((kernel, None))
         return kernel.level
 
-    def _kernel(
-        self, size: int, spans: frozenset[int], level: int, partners: list[Kernel], alone: bool
-    ) -> Kernel:
-        candidates = list({kernel for kernel in partners if kernel.level == level})
-        if candidates and not (len(candidates) == 1 and candidates[0].admits(spans)):
-            candidates, level = [], level + 1
-        peers = self._open[size, level if size < _LARGE else None]
-        if not (candidates or alone):  # A stranger is not worth dividing a loop for.
-            candidates = [k for k in peers[:-5:-1] if spans <= k.spans or spans >= k.spans]
-        for kernel in candidates:
-            if kernel.level >= level and kernel.admits(spans):
-                kernel.spans |= spans
-                return kernel
-        kernel = Kernel(spans, level if size < _LARGE else self._next_large(level))
+    def _kernel(self, rows: Shape, level: int, alone: bool) -> Kernel:
+        """There is one open kernel for some rows at each level, or if they are many, the latest."""
+        is_large = math.prod(rows) >= _LARGE
+        key = rows, None if is_large else level
+        if not alone and key in self._open and self._open[key].level >= level:
+            return self._open[key]
+        kernel = Kernel(rows, self._next_large(level) if is_large else level)
         self.units.append((kernel.level, kernel))
         if not alone:
-            peers.append(kernel)
+            self._open[key] = kernel
         return kernel
 
     def _after(self, window: Window) -> int:
@@ -146,29 +111,9 @@ class _Fusion:
         return self._last_large
 
 
-def _runs_alone(statement: Statement) -> bool:
-    """Whether it would slow the rest of a loop, as a gather can by having no vector form."""
-    formula = statement.formula
-    return bool(
-        statement.addressed
-        or ("$" in formula and (SCALAR_ONLY.search(formula) or _BEST_ALONE.search(formula)))
-    )
-
-
-def _spans(statement: Statement) -> frozenset[int]:
-    """A loop ends wherever the elements of some operand are not evenly spaced."""
-    shape = statement.target.shape
-    spans = {1, math.prod(shape)}
-    for d in range(1, len(shape)):
-        windows = (statement.target, *statement.operands)
-        if any(w.strides[d - 1] != shape[d] * w.strides[d] for w in windows):
-            spans.add(math.prod(shape[d:]))
-    return frozenset(spans)
-
-
 def _pieces(unit: Kernel | Node) -> Iterator[Kernel | Node]:
     if isinstance(unit, Node) or len(unit.statements) <= _LONGEST:
         yield unit
     else:
-        for piece in cut([statement.formula for statement in unit.statements]):
-            yield Kernel(unit.spans, unit.level, unit.statements[piece])
+        for piece in cut([statement.expression.op for statement in unit.statements]):
+            yield Kernel(unit.rows, unit.level, unit.statements[piece])

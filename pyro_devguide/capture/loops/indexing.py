@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture.ir.tape import Shape, Window, row_major
+from pyro_devguide.capture.loops.expressions import Expression, equal, where
 from pyro_devguide.capture.loops.rules import aten, lowers
-from pyro_devguide.capture.loops.statements import Operand, Writer, fresh, positions
+from pyro_devguide.capture.loops.statements import fresh, positions
+from pyro_devguide.capture.loops.writer import Operand, Writer
 
 Type = torch.dtype
 
@@ -36,7 +38,7 @@ def _cat(out: Writer, dtype: Type, /, pieces: Sequence[Window], dim: int = 0) ->
     pieces = [piece for piece in pieces if piece.size]
     shape = list(pieces[0].shape)
     shape[dim] = sum(piece.shape[dim] for piece in pieces)
-    result, start = fresh(tuple(shape), dtype), 0
+    result, start = out.room(tuple(shape), dtype), 0
     for piece in pieces:
         out.store(result.narrow(dim, start, piece.shape[dim]), piece)
         start += piece.shape[dim]
@@ -63,11 +65,11 @@ def _concat(out: Writer, dtype: Type, /, pieces: Sequence[Window], shape: Shape)
 
 
 def _filled(out: Writer, shape: Sequence[int], dtype: Type, source: Operand) -> Window:
-    return out.store(fresh(tuple(shape), dtype), source)
+    return out.store(out.room(tuple(shape), dtype), source)
 
 
 def _overwrite(out: Writer, part: Window, source: Window) -> None:
-    out.effect("*{out} = {x}", part, x=source)
+    out.store(part, source, overwrites=True)
 
 
 @lowers(aten.select_backward.default)
@@ -75,8 +77,10 @@ def _select_gradient(
     out: Writer, dtype: Type, /, g: Window, shape: Shape, dim: int, index: int
 ) -> Window:
     position, index = positions(tuple(shape), dim % len(shape)), index % shape[dim]
-    here = out.map("{position} == {i}", torch.int64, torch.bool, position=position, i=index)
-    return out.map("{mask} ? {g} : 0", dtype, mask=here, g=g.unsqueeze(dim))
+    here = out.map(
+        lambda position, i: equal(position, i), torch.int64, torch.bool, position=position, i=index
+    )
+    return out.map(_masked, dtype, mask=here, x=g.unsqueeze(dim))
 
 
 @lowers(aten.slice_backward.default)
@@ -125,15 +129,27 @@ def _pad(
     return result
 
 
-def triangle(test: str, out: Writer, dtype: Type, /, x: Window, diagonal: int = 0) -> Window:
+def _masked(mask: Expression, x: Expression) -> Expression:
+    return where(mask, x, 0)
+
+
+def triangle(upper: bool, out: Writer, dtype: Type, /, x: Window, diagonal: int = 0) -> Window:
+    def is_inside(row: Expression, column: Expression, diagonal: Expression) -> Expression:
+        return column - row >= diagonal if upper else column - row <= diagonal
+
     rows, columns = (positions(x.shape[-2:], dim) for dim in (0, 1))
-    formula = f"{{column}} - {{row}} {test} {{diagonal}}"
-    inside = out.map(formula, torch.int64, torch.bool, row=rows, column=columns, diagonal=diagonal)
-    return out.map("{mask} ? {x} : 0", dtype, x=x, mask=inside)
+    inside = out.map(
+        is_inside, torch.int64, torch.bool, row=rows, column=columns, diagonal=diagonal
+    )
+    return out.map(_masked, dtype, x=x, mask=inside)
 
 
-lowers(aten.tril.default)(partial(triangle, "<="))
-lowers(aten.triu.default)(partial(triangle, ">="))
+lowers(aten.tril.default)(partial(triangle, False))
+lowers(aten.triu.default)(partial(triangle, True))
+
+
+def _is_within(i: Expression, least: Expression, size: Expression) -> Expression:
+    return (least <= i) & (i < size)
 
 
 def _offsets(out: Writer, index: Window, table: Window, dim: int, wraps: bool = False) -> Window:
@@ -145,12 +161,13 @@ def _offsets(out: Writer, index: Window, table: Window, dim: int, wraps: bool = 
         low, high = int(constant.min()), int(constant.max())
     if not least <= low <= high < size:
         limits: dict[str, Any] = {"least": least, "size": size}
-        out.require("({least} <= {i}) & ({i} < {size})", torch.int64, i=index, **limits)
-        index = out.map("{i} < {least} || {i} >= {size} ? 0 : {i}", torch.int64, i=index, **limits)
-    wrapped = f"({{i}} < 0 ? {{i}} + {size} : {{i}})" if wraps and low < 0 else "{i}"
-    if (wrapped, stride) == ("{i}", 1):
-        return out.converted(index, torch.int64)
-    return out.map(f"{wrapped} * {stride}", torch.int64, i=index)
+        out.require(_is_within, torch.int64, i=index, **limits)
+        index = out.map(
+            lambda i, **ends: _masked(_is_within(i, **ends), i), torch.int64, i=index, **limits
+        )
+    if wraps and low < 0:
+        index = out.map(lambda i, size: where(i < 0, i + size, i), torch.int64, i=index, size=size)
+    return out.map(lambda i, stride: i * stride, torch.int64, i=index, stride=stride)
 
 
 Places = tuple[Window, Window]  # For each element: where its row starts, and its offset from there.
@@ -175,7 +192,7 @@ def _listed(out: Writer, table: Window, indices: Sequence[Window | None], wraps:
     given = {d: index for d, index in enumerate(indices) if index is not None}
     offsets, *others = (_offsets(out, index, table, d, wraps) for d, index in given.items())
     for other in others:
-        offsets = out.map("{a} + {b}", torch.int64, a=offsets, b=other)
+        offsets = out.map(lambda a, b: a + b, torch.int64, a=offsets, b=other)
     place = min(given) if max(given) - min(given) < len(given) else 0
     starts, rank = table.without(given), len(offsets.shape)
     for _ in range(len(starts.shape) - place):
@@ -185,16 +202,10 @@ def _listed(out: Writer, table: Window, indices: Sequence[Window | None], wraps:
     return starts, offsets
 
 
-def _gathered(out: Writer, places: Places) -> Window:
-    starts, offsets = places
-    formula = "{table}[{position}]"
-    return out.map(formula, starts.value.dtype, None, {"table": starts}, position=offsets)
-
-
 def _scatter(out: Writer, places: Places, source: Operand, adds: bool) -> None:
     starts, offsets = places
-    operator = "=" if not adds else "|=" if starts.value.dtype is torch.bool else "+="
-    out.effect(f"{{out}}[{{position}}] {operator} {{x}}", starts, position=offsets, x=source)
+    combine: Any = "|" if starts.value.dtype is torch.bool else "+"
+    out.update(starts, combine if adds else None, source, offsets)
 
 
 def _are_positions(indices: Sequence[Window | None]) -> bool:
@@ -206,24 +217,24 @@ def _are_positions(indices: Sequence[Window | None]) -> bool:
 def _gather(
     out: Writer, dtype: Type, /, x: Window, dim: int, index: Window, **_: Any
 ) -> Window | None:
-    return _gathered(out, _along(out, x, dim, index)) if x.shape and index.shape else None
+    return out.gather(*_along(out, x, dim, index)) if x.shape and index.shape else None
 
 
 @lowers(aten.index_select.default)
 def _index_select(out: Writer, dtype: Type, /, x: Window, dim: int, index: Window) -> Window | None:
-    return _gathered(out, _rows(out, x, dim, index)) if x.shape else None
+    return out.gather(*_rows(out, x, dim, index)) if x.shape else None
 
 
 @lowers(aten.index.Tensor)
 def _index(
     out: Writer, dtype: Type, /, x: Window, indices: Sequence[Window | None]
 ) -> Window | None:
-    return _gathered(out, _listed(out, x, indices, True)) if _are_positions(indices) else None
+    return out.gather(*_listed(out, x, indices, True)) if _are_positions(indices) else None
 
 
 @lowers(aten.embedding.default)
 def _embedding(out: Writer, dtype: Type, /, table: Window, index: Window, *_: Any) -> Window:
-    return _gathered(out, _listed(out, table, [index], False))
+    return out.gather(*_listed(out, table, [index], False))
 
 
 def _scatter_along(

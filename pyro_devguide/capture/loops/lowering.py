@@ -6,48 +6,51 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
+from pyro_devguide.capture.ir.calls import CALL, CALLEES
 from pyro_devguide.capture.ir.passes import pruned
 from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Tape, Value, Window
-from pyro_devguide.capture.loops import (
-    indexing,
-    linalg,  # noqa: F401
-    pointwise,
-    reductions,  # noqa: F401
-)
-from pyro_devguide.capture.loops.rules import RULES, aten
-from pyro_devguide.capture.loops.statements import (
-    C_TYPES,
-    Statement,
-    Writer,
-    fresh,
-    seen_through,
-)
+from pyro_devguide.capture.loops import indexing, linalg, pointwise, reductions  # noqa: F401
+from pyro_devguide.capture.loops.hoisting import Step, hoist
+from pyro_devguide.capture.loops.rules import RULES, aten, lowers
+from pyro_devguide.capture.loops.statements import NATIVE_TYPES, fresh, seen_through
+from pyro_devguide.capture.loops.writer import Writer
 
-Step = Statement | Node
 _TAKE_EMPTY_OPERANDS = {aten.cat.default, indexing.concat}
 
 
 class Lowered(NamedTuple):
-    """``steps`` fill ``outputs``, and may fail. Only then do ``writes`` change the inputs."""
+    """``steps`` fill ``outputs``, and may fail. Only then do ``writes`` change the inputs.
 
+    They use the results of the ``prologue``, which depends on no input that varies.
+    """
+
+    prologue: list[Step]
     steps: list[Step]
     writes: list[Step]
     outputs: list[Value]
+    callees: dict[Value, Any]
 
 
 class _Unlowered(Exception):
     """No rule serves this call."""
 
 
-def lower(tape: Tape) -> Lowered:
-    out = _Lowering()
+def lower(tape: Tape, varying: Iterable[Value]) -> Lowered:
+    """``varying`` are the inputs that are likely to change from run to run."""
+    out = _Lowering([*varying, *tape.writes])
     for node in pruned(tape.nodes, [*tape.outputs, *tape.writes.values()]):
         out.add(node)
     outputs = [out.store(fresh(w.shape, w.value.dtype), out.read(w)).value for w in tape.outputs]
+    out.varying.update(outputs)  # A caller may change them.
     # Through a copy, in case one input is written with the old contents of another.
-    copies = [out.map("{x}", v.dtype, x=out.read(w)) for v, w in tape.writes.items()]
-    for value, copy in zip(tape.writes, copies, strict=True):
-        out.store(value.whole(), copy)
+    sources = {value: out.read(window) for value, window in tape.writes.items()}
+    for value, source in sources.items():
+        if source.value in tape.writes:
+            sources[value] = out.store(fresh(source.shape, value.dtype), source)
+    for value, source in sources.items():
+        out.store(value.whole(), source)
 
     draws = [v for s in out.steps if isinstance(s, Node) and s.drawn for v in s.outputs if v]
     live = _needed(out.steps, [*outputs, *out.checks, *draws, *tape.writes])
@@ -55,7 +58,24 @@ def lower(tape: Tape) -> Lowered:
     unwritten = [s for s in live if s.outputs[0] not in tape.writes]
     first = _needed(unwritten, [*outputs, *out.checks, *by_aten])
     early = set(first)
-    return Lowered(first, [step for step in live if step not in early], outputs)
+    writes = [step for step in live if step not in early]
+    used = {window.value for step in live for window in step.operands}
+    callees = {value: callee for value, callee in out.callees.items() if value in used}
+    return Lowered(*hoist(first, out.varying), writes, outputs, callees)
+
+
+@lowers(CALL)
+def _call(out: Writer, dtype: torch.dtype, /, points: Window, key: int) -> Window | None:
+    executable, count = (callee := CALLEES[key]).executable, points.shape[0]
+    if executable.aten_calls:
+        return None
+    results, frame = fresh((count, *executable.outputs[0].shape), dtype), fresh((), torch.uint8)
+    out.callees[frame.value] = callee, count
+    out.varying.add(frame.value)  # The callee has data of its own.
+    rows = out.store(fresh(points.shape, points.value.dtype), points)
+    starts = (each._replace(shape=(), strides=()) for each in (results, rows))
+    out.call("call", *starts, frame, count)
+    return results
 
 
 def _needed(steps: Sequence[Step], roots: Iterable[Value]) -> list[Step]:
@@ -70,8 +90,8 @@ def _needed(steps: Sequence[Step], roots: Iterable[Value]) -> list[Step]:
 class _Lowering(Writer):
     """A node's result is whatever window its rule returns, so copies and broadcasts are free."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, varying: Iterable[Value]) -> None:
+        super().__init__(varying)
         self._contents: dict[Value, Window] = {}
 
     def read(self, window: Window) -> Window:
@@ -108,6 +128,9 @@ class _Lowering(Writer):
             results = node.call(iter(node.operands), apply)
         except _Unlowered:
             self.steps.append(node)
+            is_foreign = getattr(node.op, "namespace", "aten") != "aten"
+            if node.drawn or is_foreign or any(w.value in self.varying for w in node.operands):
+                self.varying.update(values)
         else:
             for value, window in zip(values, results, strict=True):
                 self._contents[value] = self.converted(window, value.dtype).expand(value.shape)
@@ -115,7 +138,7 @@ class _Lowering(Writer):
 
 def _is_plain(node: Node, results: Sequence[Value]) -> bool:
     return (
-        all(value.dtype in C_TYPES for value in results)
-        and all(w.value.dtype in C_TYPES for w in node.operands)
+        all(value.dtype in NATIVE_TYPES for value in results)
+        and all(w.value.dtype in NATIVE_TYPES for w in node.operands)
         and (node.op in _TAKE_EMPTY_OPERANDS or not any(0 in w.shape for w in node.operands))
     )

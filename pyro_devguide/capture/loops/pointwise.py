@@ -1,37 +1,50 @@
-"""Elementwise operators as C expressions, in the argument names of ATen's schemas.
-
-Functions that begin with ``dg_`` are in ``functions.h``.
-"""
+"""Elementwise operators as formulas, in the argument names of ATen's schemas."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from pyro_devguide.capture.ir.tape import Window
-from pyro_devguide.capture.loops.statements import CPU, REALS, Writer
+from pyro_devguide.capture.loops.expressions import (
+    REALS,
+    SCALAR_FUNCTIONS,
+    Expression,
+    Formula,
+    cast,
+    copysign,
+    equal,
+    exp,
+    expm1,
+    function,
+    is_infinite,
+    is_nan,
+    literal,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    sigmoid,
+    sqrt,
+    unequal,
+    where,
+)
+from pyro_devguide.capture.loops.statements import CPU
+from pyro_devguide.capture.loops.writer import Writer
 
 Arguments = Mapping[str, Any]
-Formula = str | Callable[[Arguments], str | None]  # None leaves this call to ATen.
 
-SCALAR_ONLY = re.compile(r"\b(erfc?|tan|a?sinh|a?cosh|asin|acos|atan2?|fmod|dg_remainder|dg_trig)")
-"""Functions with no vector form. ATen's own are faster on long arrays."""
-_LONGEST_SCALAR_LOOP = 4096
+_LONGEST_SCALAR_LOOP = 4096  # Past this, ATen's vector functions beat a call for each lane.
+_SLOW = {name for name, cost in SCALAR_FUNCTIONS.items() if cost > 100} | {"polygamma"}
 
-_POWERS: dict[Any, str] = {
-    -2: "1 / ({self} * {self})",
-    -1: "1 / {self}",
-    -0.5: "1 / sqrt$({self})",
-    0: "((void){self}, 1)",
-    0.5: "sqrt$({self})",
-    1: "{self}",
-    2: "{self} * {self}",
-    3: "{self} * {self} * {self}",
-}
+
+class Choice(NamedTuple):
+    """Picks a formula by a call's arguments. None leaves that call to ATen."""
+
+    of: Callable[[Arguments], Formula | None]
 
 
 def _number(operand: Any) -> Any:
@@ -42,107 +55,163 @@ def _number(operand: Any) -> Any:
     return None if constant is None or constant.numel() != 1 else constant.item()
 
 
-def _power(a: Arguments) -> str:
-    exponent = a["exponent"]
-    return _POWERS.get(
-        None if isinstance(exponent, Window) else exponent, "pow$({self}, {exponent})"
-    )
+def _named(name: str) -> Formula:
+    return lambda self: function(name, self)
 
 
-def _clamp(a: Arguments) -> str:
-    low = "{self}" if a.get("min") is None else "DG_MAX({self}, {min})"
-    return low if a.get("max") is None else f"DG_MIN({low}, {{max}})"
+_POWERS: dict[Any, Formula] = {
+    -2: lambda self: 1 / (self * self),
+    -1: lambda self: 1 / self,
+    -0.5: lambda self: 1 / sqrt(self),
+    0: lambda self: literal(1, self.dtype),
+    0.5: _named("sqrt"),
+    1: lambda self: self,
+    2: lambda self: self * self,
+    3: lambda self: self * self * self,
+}
 
 
-def _by_positive_number(formula: str) -> Formula:
+def _power(a: Arguments) -> Formula:
+    known = None if isinstance(a["exponent"], Window) else _POWERS.get(a["exponent"])
+    return known or (lambda self, exponent: function("pow", self, exponent))
+
+
+def _clamp(a: Arguments) -> Formula:
+    if a.get("max") is None:
+        return lambda self, min: maximum(self, min)
+    if a.get("min") is None:
+        return lambda self, max: minimum(self, max)
+    return lambda self, min, max: minimum(maximum(self, min), max)
+
+
+def _by_positive_number(formula: Formula) -> Choice:
     """Another divisor could trap, where ATen raises an error."""
-    return lambda a: formula if (_number(a["other"]) or 0) > 0 else None
+    return Choice(lambda a: formula if (_number(a["other"]) or 0) > 0 else None)
 
 
-_ANY_TYPE: dict[str, Formula] = {
-    "add": lambda a: "{self} + {other}" if a["alpha"] == 1 else "{self} + {alpha} * {other}",
-    "sub": lambda a: "{self} - {other}" if a["alpha"] == 1 else "{self} - {alpha} * {other}",
-    "rsub": "{other} - {alpha} * {self}",
-    "mul": "{self} * {other}",
-    "neg": "-{self}",
-    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
-    "where": "{condition} ? {self} : {other}",
-    "masked_fill": "{mask} ? {value} : {self}",
-    "maximum": "DG_MAX({self}, {other})",
-    "minimum": "DG_MIN({self}, {other})",
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": _clamp,
-    "relu": "{self} < 0 ? 0 : {self}",
-    "sign": "({self} > 0) - ({self} < 0)",
-    "sgn": "({self} > 0) - ({self} < 0)",
+def _remainder(a: Arguments) -> Formula | None:
+    def general(self: Expression, other: Expression) -> Expression:
+        rest = function("fmod", self, other)
+        return where(unequal(rest, 0) & ((rest < 0) ^ (other < 0)), rest + other, rest)
+
+    return (lambda self: self - function("floor", self)) if _number(a["other"]) == 1 else general
+
+
+def _sign(self: Expression) -> Expression:
+    return cast(self > 0, self.dtype) - cast(self < 0, self.dtype)
+
+
+def _tanh(self: Expression) -> Expression:
+    less_one = expm1(-2 * abs(self))
+    return copysign(less_one / (less_one + 2), self)
+
+
+def _lerp(self: Expression, end: Expression, weight: Expression) -> Expression:
+    is_near = abs(weight) < 0.5
+    return where(is_near, self, end) + where(is_near, weight, weight - 1) * (end - self)
+
+
+def _logaddexp(self: Expression, other: Expression) -> Expression:
+    result = maximum(self, other) + log1p(exp(-abs(self - other)))
+    return where(equal(self, other) & is_infinite(self), self, result)
+
+
+def _times(x: Expression, y: Expression, logarithm: Expression) -> Expression:
+    return where(equal(x, 0) & ~is_nan(y), 0, x * logarithm)
+
+
+def _softplus(self: Expression, beta: Expression, threshold: Expression) -> Expression:
+    x = self * beta
+    return where(x > threshold, self, (where(x < 0, 0, x) + log1p(exp(-abs(x)))) / beta)
+
+
+_ANY_TYPE: dict[str, Formula | Choice] = {
+    "add": lambda self, other, alpha: self + alpha * other,
+    "sub": lambda self, other, alpha: self - alpha * other,
+    "rsub": lambda self, other, alpha: other - alpha * self,
+    "mul": lambda self, other: self * other,
+    "neg": lambda self: -self,
+    "addcmul": lambda self, value, tensor1, tensor2: self + value * tensor1 * tensor2,
+    "where": lambda condition, self, other: where(condition, self, other),
+    "masked_fill": lambda mask, value, self: where(mask, value, self),
+    "maximum": lambda self, other: maximum(self, other),
+    "minimum": lambda self, other: minimum(self, other),
+    **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], Choice(_clamp)),
+    "relu": lambda self: where(self < 0, 0, self),
+    "abs": lambda self: abs(self),
+    "sign": _sign,
+    "sgn": _sign,
 }
-_INTEGER: dict[str, Formula] = _ANY_TYPE | {
-    "abs": "{self} < 0 ? -{self} : {self}",
-    "bitwise_and": "{self} & {other}",
-    "bitwise_or": "{self} | {other}",
-    "bitwise_xor": "{self} ^ {other}",
-    "bitwise_not": "~{self}",
-    "remainder": _by_positive_number("{self} % {other} + ({self} % {other} < 0 ? {other} : 0)"),
-    "floor_divide": _by_positive_number("{self} / {other} - ({self} % {other} < 0)"),
+_INTEGER: dict[str, Formula | Choice] = _ANY_TYPE | {
+    "bitwise_and": lambda self, other: self & other,
+    "bitwise_or": lambda self, other: self | other,
+    "bitwise_xor": lambda self, other: self ^ other,
+    "bitwise_not": lambda self: ~self,
+    "remainder": _by_positive_number(
+        lambda self, other: self % other + where(self % other < 0, other, 0)
+    ),
+    "floor_divide": _by_positive_number(lambda self, other: self / other - (self % other < 0)),
 }
-_BOOLEAN: dict[str, Formula] = _INTEGER | {
-    "bitwise_not": "!{self}",
-    "logical_not": "!{self}",
-    "logical_and": "{self} & {other}",
-    "logical_or": "{self} | {other}",
-    "logical_xor": "{self} ^ {other}",
+_BOOLEAN = _INTEGER | {
+    f"logical_{n}": _INTEGER[f"bitwise_{n}"] for n in ("not", "and", "or", "xor")
 }
-_REAL: dict[str, Formula] = _ANY_TYPE | {
+_REAL: dict[str, Formula | Choice] = _ANY_TYPE | {
     **{
-        name: f"{name}$({{self}})"
+        name: _named(name)
         for name in (
-            *("sqrt", "exp", "log", "floor", "ceil", "trunc", "erf", "erfc"),
-            *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh"),
+            *("sqrt", "exp", "expm1", "log", "log1p", "lgamma", "digamma", "erf", "erfc"),
+            *("floor", "ceil", "trunc", "sin", "cos", "tan", "asin", "acos", "atan"),
+            *("sinh", "cosh", "asinh", "acosh"),
         )
     },
-    **{
-        name: f"dg_{name}$({{self}})"
-        for name in ("log1p", "expm1", "tanh", "atanh", "sigmoid", "lgamma", "digamma")
-    },
-    "div": lambda a: None if a.get("rounding_mode") else "{self} / {other}",
-    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
-    "reciprocal": "1 / {self}",
-    "rsqrt": "1 / sqrt$({self})",
-    "pow": _power,
-    "abs": "fabs$({self})",
-    "round": lambda a: None if a.get("decimals") else "rint$({self})",
-    "remainder": lambda a: (
-        "{self} - floor$({self})" if _number(a["other"]) == 1 else "dg_remainder$({self}, {other})"
+    "tanh": _tanh,
+    "atanh": lambda self: copysign(log1p(2 * abs(self) / (1 - abs(self))) / 2, self),
+    "sigmoid": lambda self: sigmoid(self),
+    "div": Choice(lambda a: None if a.get("rounding_mode") else lambda self, other: self / other),
+    "addcdiv": lambda self, value, tensor1, tensor2: self + value * tensor1 / tensor2,
+    "reciprocal": _POWERS[-1],
+    "rsqrt": _POWERS[-0.5],
+    "pow": Choice(_power),
+    "round": Choice(lambda a: None if a.get("decimals") else _named("rint")),
+    "remainder": Choice(_remainder),
+    "fmod": lambda self, other: function("fmod", self, other),
+    "atan2": lambda self, other: function("atan2", self, other),
+    "polygamma": Choice(lambda a: _named("trigamma") if a["n"] == 1 else None),
+    "lerp": _lerp,
+    "xlogy": lambda self, other: _times(self, other, log(other)),
+    "special_xlog1py": lambda self, other: _times(self, other, log1p(other)),
+    "logaddexp": _logaddexp,
+    "logit": Choice(lambda a: (lambda self: log(self / (1 - self))) if a["eps"] is None else None),
+    "softplus": _softplus,
+    "softplus_backward": lambda grad_output, self, beta, threshold: (
+        grad_output * where(self * beta > threshold, 1, sigmoid(self * beta))
     ),
-    "fmod": "fmod$({self}, {other})",
-    "atan2": "atan2$({self}, {other})",
-    "polygamma": lambda a: "dg_trigamma$({self})" if a["n"] == 1 else None,
-    "lerp": "dg_lerp$({self}, {end}, {weight})",
-    "xlogy": "dg_times_log$({self}, {other}, log$({other}))",
-    "special_xlog1py": "dg_times_log$({self}, {other}, dg_log1p$({other}))",
-    "logaddexp": "dg_logaddexp$({self}, {other})",
-    "logit": lambda a: "log$({self} / (1 - {self}))" if a["eps"] is None else None,
-    "softplus": "dg_softplus$({self}, {beta}, {threshold})",
-    "softplus_backward": "{grad_output} * dg_softplus_slope$({self} * {beta}, {threshold})",
-    "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
-    "tanh_backward": "{grad_output} * (1 - {output} * {output})",
-    "log_sigmoid_backward": "{grad_output} * dg_sigmoid$(-{self})",
-    "threshold_backward": "{self} <= {threshold} ? 0 : {grad_output}",
-    "leaky_relu": "{self} > 0 ? {self} : {self} * {negative_slope}",
-    "leaky_relu_backward": "{self} > 0 ? {grad_output} : {grad_output} * {negative_slope}",
-    "silu": "{self} * dg_sigmoid$({self})",
-    "silu_backward": "{grad_output} * dg_silu_slope$({self})",
+    "sigmoid_backward": lambda grad_output, output: grad_output * (1 - output) * output,
+    "tanh_backward": lambda grad_output, output: grad_output * (1 - output * output),
+    "log_sigmoid_backward": lambda grad_output, self: (
+        grad_output * where(self < 0, 1, exp(-abs(self))) / (1 + exp(-abs(self)))
+    ),
+    "threshold_backward": lambda grad_output, self, threshold: where(
+        self <= threshold, 0, grad_output
+    ),
+    "leaky_relu": lambda self, negative_slope: where(self > 0, self, self * negative_slope),
+    "leaky_relu_backward": lambda grad_output, self, negative_slope: where(
+        self > 0, grad_output, grad_output * negative_slope
+    ),
+    "silu": lambda self: self * sigmoid(self),
+    "silu_backward": lambda grad_output, self: (
+        grad_output * (sigmoid(self) * (1 + self * (1 - sigmoid(self))))
+    ),
 }
-_TESTS = {
-    "eq": "{self} == {other}",
-    "ne": "{self} != {other}",
-    "lt": "{self} < {other}",
-    "le": "{self} <= {other}",
-    "gt": "{self} > {other}",
-    "ge": "{self} >= {other}",
-    "isnan": "{self} != {self}",
-    "isinf": "({self} == DG_INF) | ({self} == -DG_INF)",
+_TESTS: dict[str, Formula] = {
+    "eq": lambda self, other: equal(self, other),
+    "ne": lambda self, other: unequal(self, other),
+    "lt": lambda self, other: self < other,
+    "le": lambda self, other: self <= other,
+    "gt": lambda self, other: self > other,
+    "ge": lambda self, other: self >= other,
+    "isnan": lambda self: is_nan(self),
+    "isinf": lambda self: is_infinite(self),
 }
 NAMES = {*_REAL, *_BOOLEAN, *_TESTS}
 
@@ -155,13 +224,14 @@ def lower(out: Writer, op: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any
     if name in _TESTS:
         result, formula = torch.bool, _TESTS[name]
         dtype = torch.result_type(*map(_stand_in, (args[0], args[-1])))
-    if callable(formula):
-        formula = formula(arguments)
+    if isinstance(formula, Choice):
+        formula = formula.of(arguments)
     if formula is None:
         return None
-    operands = {key: arguments[key] for key in _operand_names(formula)}
+    code = formula.__code__
+    operands = {key: arguments[key] for key in code.co_varnames[: code.co_argcount]}
     sizes = (x.size for x in operands.values() if isinstance(x, Window))
-    if "$" in formula and SCALAR_ONLY.search(formula) and max(sizes) > _LONGEST_SCALAR_LOOP:
+    if name in _SLOW and max(sizes) > _LONGEST_SCALAR_LOOP:
         return None
     window = out.map(formula, dtype, result, **operands)
     limits: Any = arguments.get("min"), arguments.get("max")
@@ -170,7 +240,7 @@ def lower(out: Writer, op: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any
     return window
 
 
-def _formulas(dtype: torch.dtype) -> dict[str, Formula]:
+def _formulas(dtype: torch.dtype) -> dict[str, Formula | Choice]:
     return _REAL if dtype in REALS else _BOOLEAN if dtype is torch.bool else _INTEGER
 
 
@@ -185,8 +255,3 @@ def _stand_in(operand: Any) -> Any:
 def _signature(op: Any) -> tuple[list[str], dict[str, Any]]:
     arguments = op._schema.arguments
     return [a.name for a in arguments], {a.name: a.default_value for a in arguments}
-
-
-@cache
-def _operand_names(formula: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"{(\w+)}", formula)))

@@ -10,14 +10,20 @@ from typing import Any
 import torch
 
 from pyro_devguide.capture.ir.tape import Window
-from pyro_devguide.capture.loops.rules import RULES, aten, lowers
-from pyro_devguide.capture.loops.statements import (
+from pyro_devguide.capture.loops.expressions import (
     REALS,
-    Combine,
-    Writer,
-    fresh,
-    positions,
+    equal,
+    exp,
+    is_infinite,
+    is_nan,
+    log,
+    log_sigmoid,
+    sqrt,
+    where,
 )
+from pyro_devguide.capture.loops.rules import RULES, aten, lowers
+from pyro_devguide.capture.loops.statements import Combine, fresh, positions
+from pyro_devguide.capture.loops.writer import Writer, identity
 
 Dims = int | Sequence[int] | None
 Type = torch.dtype
@@ -47,8 +53,10 @@ def _fold(
         if dim == []:  # Unlike a sum, these then reduce nothing.
             return None
         dtype = torch.bool
+    if dtype is torch.bool:
+        combine = "|" if combine in "+|" else "&"
     dims = _dims(x, dim)
-    return _shaped(out.reduce(combine, dims, "{x}", dtype, x=x), dims, keepdim)
+    return _shaped(out.reduce(combine, dims, identity, dtype, x=x), dims, keepdim)
 
 
 lowers(aten.sum.default, aten.sum.dim_IntList)(partial(_fold, "+"))
@@ -62,9 +70,11 @@ def _mean(
     out: Writer, dtype: Type, /, x: Window, dim: Dims = None, keepdim: bool = False, **_: Any
 ) -> Window:
     dims = _dims(x, dim)
-    total = out.reduce("+", dims, "{x}", dtype, x=x)
+    total = out.reduce("+", dims, identity, dtype, x=x)
     count = math.prod(x.shape[d] for d in dims)
-    return _shaped(out.map("{total} / {count}", dtype, total=total, count=count), dims, keepdim)
+    return _shaped(
+        out.map(lambda total, count: total / count, dtype, total=total, count=count), dims, keepdim
+    )
 
 
 @lowers(aten.var.correction)
@@ -78,14 +88,16 @@ def _variance(
     keepdim: bool = False,
 ) -> Window:
     dims, mean = _dims(x, dim), _mean(out, dtype, x, dim, True)
-    total = out.reduce("+", dims, "({x} - {mean}) * ({x} - {mean})", dtype, x=x, mean=mean)
+    total = out.reduce("+", dims, lambda x, mean: (x - mean) * (x - mean), dtype, x=x, mean=mean)
     count = max(0, math.prod(x.shape[d] for d in dims) - (1 if correction is None else correction))
-    return _shaped(out.map("{total} / {count}", dtype, total=total, count=count), dims, keepdim)
+    return _shaped(
+        out.map(lambda total, count: total / count, dtype, total=total, count=count), dims, keepdim
+    )
 
 
 @lowers(aten.std.correction)
 def _deviation(out: Writer, dtype: Type, /, *args: Any, **kwargs: Any) -> Window:
-    return out.map("sqrt$({x})", dtype, x=_variance(out, dtype, *args, **kwargs))
+    return out.map(lambda x: sqrt(x), dtype, x=_variance(out, dtype, *args, **kwargs))
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -102,8 +114,10 @@ def _norm(
     if order not in (1, 2):
         return None
     dims = _dims(x, dim)
-    total = out.reduce("+", dims, "{x} * {x}" if order == 2 else "fabs$({x})", dtype, x=x)
-    return _shaped(out.map("sqrt$({x})", dtype, x=total) if order == 2 else total, dims, keepdim)
+    total = out.reduce("+", dims, lambda x: x * x if order == 2 else abs(x), dtype, x=x)
+    return _shaped(
+        out.map(lambda x: sqrt(x), dtype, x=total) if order == 2 else total, dims, keepdim
+    )
 
 
 def _extreme(
@@ -112,12 +126,14 @@ def _extreme(
     dims, dtype = _dims(x, dim), x.value.dtype
     if dtype is torch.bool:
         which = "|" if which == "max" else "&"
-    best = out.reduce(which, dims, "{x}", dtype, x=x)
+    best = out.reduce(which, dims, identity, dtype, x=x)
     if dtype in REALS:  # C's comparisons pass over a NaN.
         spoilt = out.reduce(
-            "|", dims, "{x}", torch.bool, x=out.map("{x} != {x}", dtype, torch.bool, x=x)
+            "|", dims, identity, torch.bool, x=out.map(is_nan, dtype, torch.bool, x=x)
         )
-        best = out.map("{mask} ? DG_NAN : {best}", dtype, mask=spoilt, best=best)
+        best = out.map(
+            lambda mask, best: where(mask, math.nan, best), dtype, mask=spoilt, best=best
+        )
     return _shaped(best, dims, keepdim)
 
 
@@ -127,7 +143,9 @@ def _extreme_and_index(
     if not x.shape:
         return None
     dims, best = _dims(x, dim), _extreme(which, out, dtype, x, dim, True)
-    found = out.map("({x} == {best}) | ({x} != {x})", x.value.dtype, torch.bool, x=x, best=best)
+    found = out.map(
+        lambda x, best: equal(x, best) | is_nan(x), x.value.dtype, torch.bool, x=x, best=best
+    )
     first = first_where(out, found, dims[0])
     return [_shaped(best, dims, keepdim), _shaped(first, dims, keepdim)]
 
@@ -135,8 +153,14 @@ def _extreme_and_index(
 def first_where(out: Writer, flags: Window, dim: int) -> Window:
     """The index of the first true flag along ``dim``, or else the size of that dimension."""
     operands: dict[str, Any] = {"position": positions(flags.shape, dim), "size": flags.shape[dim]}
-    formula = "{mask} ? {position} : {size}"
-    return out.reduce("min", [dim], formula, torch.int64, mask=flags, **operands)
+    return out.reduce(
+        "min",
+        [dim],
+        lambda mask, position, size: where(mask, position, size),
+        torch.int64,
+        mask=flags,
+        **operands,
+    )
 
 
 def _index_of(
@@ -166,53 +190,57 @@ def _exponentials(
     out: Writer, dtype: Type, x: Window, dims: Sequence[int], top: Window
 ) -> tuple[Window, Window, Window]:
     """``x - top``, its exponentials, and their sums."""
-    shifted = out.map("{x} - {top}", dtype, x=x, top=top)
-    terms = out.map("exp$({x})", dtype, x=shifted)
-    return shifted, terms, out.reduce("+", dims, "{x}", dtype, x=terms)
+    shifted = out.map(lambda x, top: x - top, dtype, x=x, top=top)
+    terms = out.map(lambda x: exp(x), dtype, x=shifted)
+    return shifted, terms, out.reduce("+", dims, identity, dtype, x=terms)
 
 
 @lowers(aten.logsumexp.default)
 def _logsumexp(out: Writer, dtype: Type, /, x: Window, dim: Dims, keepdim: bool = False) -> Window:
     dims = _dims(x, dim)
-    top = out.reduce("max", dims, "{x}", dtype, x=x)
-    top = out.map("fabs$({top}) == DG_INF ? 0 : {top}", dtype, top=top)
+    top = out.reduce("max", dims, identity, dtype, x=x)
+    top = out.map(lambda top: where(is_infinite(top), 0, top), dtype, top=top)
     total = _exponentials(out, dtype, x, dims, top)[2]
-    return _shaped(out.map("log$({total}) + {top}", dtype, total=total, top=top), dims, keepdim)
+    return _shaped(
+        out.map(lambda total, top: log(total) + top, dtype, total=total, top=top), dims, keepdim
+    )
 
 
 @lowers(aten._softmax.default)
 def _softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
     dims = _dims(x, dim)
-    _, terms, total = _exponentials(out, dtype, x, dims, out.reduce("max", dims, "{x}", dtype, x=x))
-    return out.map("{terms} / {total}", dtype, terms=terms, total=total)
+    _, terms, total = _exponentials(
+        out, dtype, x, dims, out.reduce("max", dims, identity, dtype, x=x)
+    )
+    return out.map(lambda terms, total: terms / total, dtype, terms=terms, total=total)
 
 
 @lowers(aten._log_softmax.default)
 def _log_softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
     dims = _dims(x, dim)
-    x, _, total = _exponentials(out, dtype, x, dims, out.reduce("max", dims, "{x}", dtype, x=x))
-    return out.map("{x} - {y}", dtype, x=x, y=out.map("log$({x})", dtype, x=total))
+    x, _, total = _exponentials(out, dtype, x, dims, out.reduce("max", dims, identity, dtype, x=x))
+    return out.map(lambda x, y: x - y, dtype, x=x, y=out.map(lambda x: log(x), dtype, x=total))
 
 
 @lowers(aten._softmax_backward_data.default)
 def _softmax_gradient(
     out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
 ) -> Window:
-    total = out.reduce("+", _dims(y, dim), "{g} * {y}", dtype, g=g, y=y)
-    return out.map("{y} * ({g} - {total})", dtype, y=y, g=g, total=total)
+    total = out.reduce("+", _dims(y, dim), lambda g, y: g * y, dtype, g=g, y=y)
+    return out.map(lambda y, g, total: y * (g - total), dtype, y=y, g=g, total=total)
 
 
 @lowers(aten._log_softmax_backward_data.default)
 def _log_softmax_gradient(
     out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
 ) -> Window:
-    total = out.reduce("+", _dims(y, dim), "{g}", dtype, g=g)
-    return out.map("{g} - exp$({y}) * {total}", dtype, y=y, g=g, total=total)
+    total = out.reduce("+", _dims(y, dim), identity, dtype, x=g)
+    return out.map(lambda y, g, total: g - exp(y) * total, dtype, y=y, g=g, total=total)
 
 
 @lowers(aten.log_sigmoid_forward.default)
 def _log_sigmoid(out: Writer, dtype: Type, /, x: Window) -> list[Window]:
-    return [out.map("dg_log_sigmoid$({x})", dtype, x=x), out.map("exp$(-fabs$({x}))", dtype, x=x)]
+    return [out.map(log_sigmoid, dtype, x=x), out.map(lambda x: exp(-abs(x)), dtype, x=x)]
 
 
 @lowers(aten.binary_cross_entropy_with_logits.default)
@@ -228,7 +256,7 @@ def _cross_entropy(
 ) -> Window | None:
     if weight is not None or pos_weight is not None:
         return None
-    losses = out.map("(1 - {y}) * {x} - dg_log_sigmoid$({x})", dtype, x=x, y=y)
+    losses = out.map(lambda x, y: (1 - y) * x - log_sigmoid(x), dtype, x=x, y=y)
     reduce = {1: _mean, 2: RULES[aten.sum.default]}.get(reduction)
     return reduce(out, dtype, losses) if reduce else losses
 
@@ -240,8 +268,7 @@ def _cumulative(
         return x
     running = fresh(x.shape, torch.float64 if dtype in REALS else torch.int64)  # As in ATen.
     out.store(running, out.converted(x, dtype))
-    earlier = {"earlier": running.narrow(dim, 0, size - 1)}
-    out.effect(f"*{{out}} {combine}= *{{earlier}}", running.narrow(dim, 1, size - 1), earlier)
+    out.update(running.narrow(dim, 1, size - 1), combine, running.narrow(dim, 0, size - 1))
     return running
 
 

@@ -1,93 +1,169 @@
-"""Chooses a kernel's loops: which one is vectorised, and which one threads divide."""
+"""Decides how a kernel runs: its lanes, its passes over each row, and its share for a thread."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from bisect import bisect_left
+from collections.abc import Collection, Container, Iterator, Sequence
+from typing import Literal, NamedTuple
 
-from pyro_devguide.capture.ir.tape import Shape, Window, row_major
-from pyro_devguide.capture.loops.fusion import SHORTEST_VECTOR_LOOP, Kernel
-from pyro_devguide.capture.loops.statements import Statement, runs
+import torch
 
-_LANES = 8
-# In plain operations: a function such as exp, and adding up the lanes of a vector.
-_CALL, _ACROSS_LANES = 12, 64
+from pyro_devguide.capture.ir.tape import Node, Shape, Value, Window
+from pyro_devguide.capture.loops.arrangement import SHORTEST_VECTOR
+from pyro_devguide.capture.loops.fusion import Kernel
+from pyro_devguide.capture.loops.statements import Statement
+
 _CHUNK = 1 << 18  # Operations. Waking a thread for fewer costs more than it saves.
 _MOST_CHUNKS = 64
-_LONG_ROW = 64  # Points of the vectorised loop. Shorter pieces would be mostly its scalar ends.
-_FEW_ROWS = 16
+_LONG_ROW = 64  # Points of the vector loop. Shorter pieces would be mostly its ends.
+_WORTH_UNROLLING, _UNROLLED = 1 << 13, 4  # Operations in a run, and turns of a pass.
+
+Reduction = Literal["within a row", "across lanes", "across rows"]
 
 
-class Loops(NamedTuple):
-    """``order`` lists the dimensions of ``shape``, outermost first.
-
-    The dimension ``split`` is run in pieces of ``chunk`` turns. They do not depend on the number
-    of threads, so neither does the result.
-    """
+class Pass(NamedTuple):
+    """A loop over the short dimensions of one row."""
 
     shape: Shape
-    order: Shape
-    work: int = 0  # Operations that vectorising would speed up.
-    split: int | None = None
-    chunk: int = 0
-
-    @property
-    def chunks(self) -> int:
-        return 1 if self.split is None else -(-self.shape[self.split] // self.chunk)
+    statements: list[Statement]
 
 
-def strides_in(shape: Shape, window: Window) -> Shape:
-    """The strides of ``window``, whose dimensions are merged or divided to give ``shape``."""
-    blocks, strides = list(runs(window)), []
-    done = 1  # Points of the innermost block that inner loops cover.
-    for size in reversed(shape):
-        length, stride = blocks[-1]
-        strides.append(stride * done)
-        done *= size
-        if done == length:
-            blocks, done = blocks[:-1], 1
-    return tuple(reversed(strides))
+class Chunks(NamedTuple):
+    """How threads divide a dimension of the rows. The last piece takes what is left over.
+
+    The pieces do not depend on the number of threads, so neither does the result.
+    """
+
+    dim: int
+    size: int
+    number: int
 
 
-def choose(kernel: Kernel, in_memory: Sequence[Window]) -> Loops:
-    """``in_memory`` is what the kernel loads and stores."""
-    shape, statements = kernel.shape, kernel.statements
-    order, size = tuple(range(len(shape))), math.prod(shape)
-    if size < SHORTEST_VECTOR_LOOP:
-        return Loops(shape, order)
-    if statements[0].effect:
-        return Loops(shape, _effect_order(shape, statements[0]))
-    work = len(in_memory) + sum(1 + _CALL * s.formula.count("$(") for s in statements)
-    accesses = [strides_in(shape, window) for window in in_memory]
-    totals = [(strides_in(shape, s.target), s.target.value.size) for s in statements if s.combine]
+class Schedule(NamedTuple):
+    """A loop over ``rows``, ``lanes`` at a time, around some passes.
 
-    def cost(d: int) -> float:
-        """Of one point, if ``d`` is the innermost loop."""
-        vectors, rest = divmod(shape[d], _LANES)
-        turns = vectors + rest // 4 + rest % 4
-        scattered = sum(2 if abs(s[d]) < 16 else 4 for s in accesses if abs(s[d]) > 1)
-        horizontal = sum(_ACROSS_LANES for strides, _ in totals if not strides[d]) if vectors else 0
-        return (turns * work + horizontal + 4) / shape[d] + scattered / 2
+    Attributes:
+        width: The bytes of a lane.
+        arrays: The values that a row keeps between passes, and how many numbers each has there.
+        stored: The values that are needed in memory.
+        is_tiled: Whether sums in float32 are added to a double now and then.
+        in_place: Whether a value is read and written, so that no lane may be run twice.
+        unrolled: Passes of up to so many turns are written out.
+    """
 
-    inner = min(reversed(order), key=cost)
-    order = (*(d for d in order if d != inner), inner)
-    split = max(
-        order, key=lambda d: min(shape[d] // (_LONG_ROW if d == inner else 1), _MOST_CHUNKS)
+    rows: Shape
+    lanes: int
+    width: int
+    passes: list[Pass]
+    arrays: dict[Value, int]
+    stored: Container[Value]
+    is_tiled: bool
+    in_place: bool
+    unrolled: int
+    work: int
+    chunks: Chunks | None
+
+
+def schedules(
+    units: Sequence[Kernel | Node], shared: Collection[Value], vector_bytes: int
+) -> Iterator[Schedule | Node]:
+    """``shared`` are the inputs and outputs."""
+    stored = set(shared)
+    for unit in units:
+        if isinstance(unit, Node):
+            stored.update(window.value for window in unit.operands)
+        else:
+            own = {s.target.value for s in unit.statements if not s.is_sequential}
+            operands = (window.value for s in unit.statements for window in s.operands)
+            stored.update(value for value in operands if value not in own)
+    for unit in units:
+        yield unit if isinstance(unit, Node) else _schedule(unit, stored, vector_bytes)
+
+
+def reduction_of(statement: Statement) -> Reduction:
+    strides = statement.target.strides[statement.inner :]
+    return "within a row" if all(strides) else "across rows" if strides[-1] else "across lanes"
+
+
+def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Schedule:
+    rows, statements = kernel.rows, kernel.statements
+    passes, arrays = _passes(statements, math.prod(rows))
+    if not rows or statements[0].is_sequential:
+        work = sum(statement.target.size for statement in statements)
+        return Schedule(rows, 1, 0, passes, arrays, stored, False, False, 0, work, None)
+    width = max(4, *(statement.expression.width for statement in statements))
+    is_vector = rows[-1] >= SHORTEST_VECTOR and all(
+        s.expression.has_vector_form for s in statements
+    )
+    work = sum(s.target.size * (1 + s.expression.cost) for s in statements)
+    read: set[Value] = set()
+    in_place = False
+    for statement in statements:
+        read.update(window.value for window in statement.reads.values())
+        in_place |= statement.target.value in read
+    return Schedule(
+        rows,
+        vector_bytes // width if is_vector else 1,
+        width,
+        passes,
+        arrays,
+        stored,
+        any(s.expression.dtype is torch.float32 is not s.target.value.dtype for s in statements),
+        in_place,
+        _UNROLLED * (work >= _WORTH_UNROLLING),
+        work,
+        _chunks(rows, statements, work),
+    )
+
+
+def _passes(statements: Sequence[Statement], rows: int) -> tuple[list[Pass], dict[Value, int]]:
+    """Each statement joins the first pass of its shape by which its operands are ready."""
+    passes: list[Pass] = []
+    by_shape: dict[Shape, list[int]] = {}
+    made: dict[Value, tuple[int, Statement]] = {}
+    reads: dict[Value, list[tuple[int, Window]]] = {}
+    arrays: dict[Value, int] = {}
+    for statement in statements:
+        shape, target, earliest = statement.target.shape[: statement.inner], statement.target, 0
+        local = [(w, *made[w.value]) for w in statement.reads.values() if w.value in made]
+        for window, index, maker in local:
+            is_ready = not maker.combine and (window == maker.target or not maker.inner)
+            earliest = max(earliest, index + (not is_ready))
+        for index, window in reads.get(target.value, ()):
+            earliest = max(earliest, index + (window != target and bool(shape or window.shape)))
+        alike = by_shape.setdefault(shape, [])
+        if not alike or alike[-1] < earliest:
+            alike.append(len(passes))
+            passes.append(Pass(shape, []))
+        place = alike[bisect_left(alike, earliest)]
+        passes[place].statements.append(statement)
+        for window, index, maker in local:
+            if maker.inner and index != place:
+                arrays[window.value] = window.value.size // rows
+        for window in statement.reads.values():
+            if window.value not in made:
+                reads.setdefault(window.value, []).append((place, window))
+        made[target.value] = place, statement
+        if (
+            statement.combine
+            and statement.kind == "fill"
+            and reduction_of(statement) == "within a row"
+        ):
+            arrays[target.value] = target.value.size // rows
+    return passes, arrays
+
+
+def _chunks(rows: Shape, statements: Sequence[Statement], work: int) -> Chunks | None:
+    last = len(rows) - 1
+    dim = max(
+        range(len(rows)),
+        key=lambda d: min(rows[d] // (_LONG_ROW if d == last else 1), _MOST_CHUNKS),
     )
     # Each chunk has its own copy of a total that runs across chunks.
-    copied = sum(elements for strides, elements in totals if not strides[split])
-    chunks = min(_MOST_CHUNKS, size * work // _CHUNK, size // (16 * copied or 1))
-    unit = max(1, 64 // (row_major(shape)[split] or 1))  # Whole vectors and cache lines.
-    chunk = -(-shape[split] // (max(chunks, 1) * unit)) * unit
-    return Loops(shape, order, size * work, *((split, chunk) if chunk < shape[split] else ()))
-
-
-def _effect_order(shape: Shape, statement: Statement) -> Shape:
-    """A scatter takes a few rows in turns: within one, each sum would wait for the last."""
-    order = tuple(range(len(shape)))
-    if len(shape) == 2 and shape[0] <= _FEW_ROWS and "position" in statement.reads:
-        shared = not strides_in(shape, statement.reads["position"])[0]
-        if shared and strides_in(shape, statement.target)[0]:
-            return order[::-1]
-    return order
+    totals = (s.target for s in statements if s.combine and not s.target.strides[s.inner + dim])
+    copied = sum(target.value.size for target in totals)
+    number = min(_MOST_CHUNKS, work // _CHUNK, work // (64 * copied or 1))
+    unit = _LONG_ROW if dim == last else 1
+    size = max(1, rows[dim] // (max(number, 1) * unit)) * unit
+    return Chunks(dim, size, rows[dim] // size) if rows[dim] // size > 1 and number > 1 else None

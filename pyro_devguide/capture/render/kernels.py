@@ -1,269 +1,341 @@
-"""Writes a kernel as a C function.
+"""Prints a scheduled kernel as a C function.
 
-The text holds formulas of ours, sizes and strides. Addresses, and all but the commonest numbers,
-come from a table at run time, so no name or text of the user's can reach the compiler.
+The text holds formulas of ours and small integers. Addresses, sizes, strides and all but the
+commonest numbers come from a table at run time. So data of another length use the same text, and
+no name or text of the user's can reach the compiler.
 """
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
-from importlib.resources import files
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from pyro_devguide.capture.ir.tape import Node, Value, Window
-from pyro_devguide.capture.loops import schedule as loops
-from pyro_devguide.capture.loops.fusion import Kernel, path
-from pyro_devguide.capture.loops.statements import (
-    C_TYPES,
-    CPU,
-    POSITION,
-    REALS,
-    Combine,
-    Statement,
-)
+from pyro_devguide.capture.ir.tape import Shape, Value, Window, row_major
+from pyro_devguide.capture.loops.expressions import Expression
+from pyro_devguide.capture.loops.schedule import Pass, Schedule, reduction_of
+from pyro_devguide.capture.loops.statements import CPU, POSITION, Statement
+from pyro_devguide.capture.render.terms import C_TYPES, SCALAR, Dialect
 
-_WORTH_VECTORISING = 500  # Operations in a run. Fewer gain less than they cost to compile.
-_UNCONVERTED = ("condition", "mask", "position")
-_LITERALS = {"0": "0", "1": "1", "-1": "-1", "True": "1", "False": "0", "nan": "DG_NAN"}
-_LITERALS |= {repr(x): repr(x) for x in (0.0, 0.5, 1.0, -1.0, 2.0)}
-_LITERALS |= {"inf": "DG_INF", "-inf": "-DG_INF"}
-_LOCAL_TYPES = C_TYPES | {torch.bool: "int"}  # As wide as the numbers beside it in a vector.
+_LARGEST_LITERAL = 16
+_TILE = 1024  # Points, of which each lane adds up its share in float32.
 
 
 class Function(NamedTuple):
-    """C text, with ``@`` for its name. It takes the address of each of ``operands``."""
+    """C text, with ``@`` for its name. It takes the ``addresses``, and then the ``integers``."""
 
     text: str
-    operands: list[tuple[Value, int]]
+    addresses: list[tuple[Value, int]]
+    integers: list[int]
+    dialect: Dialect
     work: int
     threaded: bool
 
 
-def write(units: Sequence[Kernel | Node], shared: Collection[Value]) -> list[Function | Node]:
-    """``shared`` are the inputs and outputs, whose memory is torch's."""
-    torch_sees, passed = set(shared), set(shared)
-    for unit in units:
-        if isinstance(unit, Node):
-            torch_sees.update([*(w.value for w in unit.operands), *filter(None, unit.outputs)])
-        else:
-            own = {s.target.value for s in unit.statements if not s.effect}
-            passed.update(
-                w.value for s in unit.statements for w in s.operands if w.value not in own
-            )
-    memory = {value: value for value in passed | torch_sees}
-    for value in passed - torch_sees:
-        if value.dtype is torch.bool and value.constant is None:
-            memory[value] = Value(value.shape, torch.int32, CPU)  # Bytes would lengthen vectors.
-    return [u if isinstance(u, Node) else _Nest(u, memory).function() for u in units]
+def render(schedule: Schedule) -> Function:
+    return _Printer(schedule).function()
 
 
-def source(functions: Iterable[Function]) -> tuple[str, dict[str, str]]:
-    """A whole C file, and the name that each function's text has there."""
-    work: Counter[str] = Counter()
-    for function in functions:
-        work[function.text] += function.work
-    names = {text: f"dg_kernel_{i}" for i, text in enumerate(work)}
-    texts = [_prelude()]
-    for text, name in names.items():
-        if work[text] < _WORTH_VECTORISING:
-            text = re.sub(r"#pragma .*\n|DG_VECTORISED ", "", text)
-        texts.append(text.replace("@", name))
-    return "".join(texts), names
+class _Printer:
+    """Collects the lines of one function. Loops over rows count ``i0``, ...; passes ``k0``, ...."""
 
-
-@cache
-def _prelude() -> str:
-    def read(name: str) -> str:
-        return files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-    generic = read("maths.h") + read("linalg.h")
-    return read("runtime.c") + "".join(
-        f"#define real {real}\n#define F(name) {name}\n{generic}#undef real\n#undef F\n"
-        for real, name in (("double", "name"), ("float", "name##f"))
-    )
-
-
-class _Nest:
-    """Collects the lines that stand before and after each loop, and inside the innermost.
-
-    ``memory`` has, for each value that is needed outside its own kernel, the one that stores it.
-    """
-
-    def __init__(self, kernel: Kernel, memory: Mapping[Value, Value]) -> None:
-        self._statements, self._memory = kernel.statements, memory
-        targets = {s.target.value: s for s in kernel.statements}
-        reads = {
-            path(w): w for s in kernel.statements for w in s.operands if w.value not in targets
-        }
-        written = [s.target for s in kernel.statements if s.target.value in memory]
-        self._loops = loops.choose(kernel, [*reads.values(), *written])
-        depths = range(len(self._loops.order) + 1)
-        self._before: list[list[str]] = [[] for _ in depths]
-        self._after: list[list[str]] = [[] for _ in depths]
-        self._clauses: list[str] = []
-        self._joins: list[str] = []
-        self._pointers: dict[tuple[Value, int], str] = {}
-        self._variables: dict[tuple, str] = {}
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._c = schedule, Dialect(schedule.lanes, schedule.width)
+        self._rows, self._last = schedule.rows, f"i{len(schedule.rows) - 1}"
+        self._addresses: dict[tuple[Value, int], str] = {}
+        self._integers: dict[int, str] = {}
+        self._first: list[str] = []  # These run once, before and after all the chunks.
+        self._final: list[str] = []
+        self._outside: list[list[str]] = [[] for _ in schedule.rows]  # Before each loop.
+        self._totals: list[str] = []  # Before the last loop, and after it.
+        self._flushes: list[str] = []
+        self._row: list[str] = []
+        self._lines = self._row  # Those of the current pass.
+        self._row_names: dict[object, str] = {}
+        self._names = self._row_names
+        self._arrays: dict[Value, str] = {}
         self._count = 0
 
     def function(self) -> Function:
-        for statement in self._statements:
-            self._write(statement)
-        pointers = [
-            f"{C_TYPES[value.dtype]} *{name} = a[{i}];"
-            for i, ((value, _), name) in enumerate(self._pointers.items())
+        schedule = self._schedule
+        for value, length in schedule.arrays.items():
+            self._arrays[value] = name = self._name("t")
+            self._row.append(f"{self._c.type(value.dtype)} {name}[{length}];")
+        for each in schedule.passes:
+            self._pass(each)
+        body, chunk = [*self._first, *self._nest()], []
+        if chunks := schedule.chunks:
+            size, number, extent = map(self._parameter, (*chunks[1:], self._rows[chunks.dim]))
+            end = f"chunk + 1 < {number} ? start + {size} : {extent}"
+            chunk = [f"i64 start = chunk * {size}, end = {end};", *body[len(self._first) :]]
+            body = [*self._first, f"dg_spread(@_chunk, a, {number}, frame);", *self._final]
+        names = [f"{C_TYPES[value.dtype]} *{name}" for (value, _), name in self._addresses.items()]
+        head = [f"{name} = a[{i}];" for i, name in enumerate(names)]
+        head += [
+            f"i64 {n} = (i64)a[{i}];" for i, n in enumerate(self._integers.values(), len(head))
         ]
-        body = "\n".join([*pointers, *self._nested()])
-        head, end = "DG_KERNEL(@) {", f"return a + {len(pointers)};\n}}\n"
-        shape, _, work, split, chunk = self._loops
-        if split is None:
-            inlining = "DG_FLAT " if self._statements[0].effect else "DG_VECTORISED " * bool(work)
-            text = f"{inlining}{head}\n{body}\n{end}"
+        lines = ["static void @_chunk(void **a, i64 chunk) {", *head, *chunk, "}"] if chunk else []
+        lines += ["DG_KERNEL(@) {", *head, *body, f"return a + {len(head)};", "}\n"]
+        operands = list(self._addresses), list(self._integers)
+        return Function("\n".join(lines), *operands, self._c, schedule.work, bool(chunk))
+
+    def _nest(self) -> list[str]:
+        schedule, lines = self._schedule, []
+        if not self._rows:
+            return self._row
+        for d, size in enumerate(self._rows):
+            is_split = schedule.chunks and schedule.chunks.dim == d
+            start, end = ("start", "end") if is_split else ("0", self._integer(size))
+            lines += self._outside[d]
+            if d < len(self._rows) - 1:
+                lines.append(f"for (i64 i{d} = {start}; i{d} < {end}; i{d}++) {{")
+        if schedule.is_tiled:
+            lines.append(f"for (i64 tile = {start}, stop; tile < {end}; tile = stop) {{")
+            lines.append(f"stop = {end} - tile < {2 * _TILE} ? {end} : tile + {_TILE};")
+            start, end = "tile", "stop"
+        i, lanes, c = self._last, schedule.lanes, self._c
+        loop = [f"for (i64 {i} = {start}; {i} < {end}; {i}++) {{"]
+        if lanes > 1:
+            # The last vector is moved back to overlap the one before. Only its new lanes are live.
+            flags = c.type(torch.bool)
+            loop = [
+                f"for (i64 next = {start}; next < {end}; next += {lanes}) {{",
+                f"i64 {i} = next + {lanes} > {end} ? {end} - {lanes} : next;",
+                f"{flags} live = *({flags}u *)(dg_live{8 * c.width} + 8 + {i} - next);",
+            ]
+        closing = ["}"] * (len(self._rows) - 1 + schedule.is_tiled)
+        return [*lines, *self._totals, *loop, *self._row, "}", *self._flushes, *closing]
+
+    def _pass(self, each: Pass) -> None:
+        self._lines, self._names = ([], {}) if each.shape else (self._row, self._row_names)
+        self._after_pass: list[str] = []
+        for statement in each.statements:
+            self._statement(statement)
+        if each.shape:
+            is_unrolled = math.prod(each.shape) <= self._schedule.unrolled
+            self._row += [_loops(each.shape, is_unrolled) + "{", *self._lines, "}"]
+        self._row += self._after_pass
+
+    def _statement(self, statement: Statement) -> None:
+        target, combine = statement.target, statement.combine
+        result = self._evaluate(statement.expression, statement)
+        if statement.kind == "require":
+            self._lines.append(f"if (!{result}) return 0;")
+        elif statement.kind == "update":
+            place = self._element(target, statement.inner)
+            if position := statement.reads.get("position"):
+                place = f"(&{place})[{self._load(position, statement.inner)}]"
+            self._lines.append(f"{place} {combine or ''}= {result};")
+        elif combine:
+            self._reduce(statement, result)
         else:
-            text = "\n".join(
-                [
-                    "DG_FLAT static void @_chunk(void **a, int64 chunk) {",
-                    f"int64 start = chunk * {chunk};",
-                    f"int64 end = DG_MIN(start + {chunk}, {shape[split]});",
-                    f"{body}\n}}\n{head}",
-                    f"dg_spread(@_chunk, a, {self._loops.chunks}, pool);",
-                    *pointers,
-                    *self._joins,
-                    end,
-                ]
+            if target.value in self._schedule.stored:
+                self._lines.append(self._store(target, statement.inner, result))
+            if target.value in self._arrays:
+                self._lines.append(f"{self._local(target, statement.inner)} = {result};")
+            self._names[_key(target, statement.inner)] = result
+
+    def _evaluate(self, expression: Expression, statement: Statement) -> str:
+        op, args, dtype, inner = expression.op, expression.args, expression.dtype, statement.inner
+        if op == "operand":
+            return self._load(statement.reads[args[0]], inner)
+        if op == "literal":
+            return self._c.literal(args[0], dtype)
+        if op == "routine":
+            windows = statement.addressed
+            given = (
+                f"&{self._element(windows[x], 0)}" if x in windows else self._integer(x)
+                for x in args[1:]
             )
-        return Function(text, list(self._pointers), work, split is not None)
+            return f"dg_{args[0]}({', '.join(given)})"
+        if op == "gather":
+            starts, offsets = (self._elements(statement.addressed[name], inner) for name in args)
+            text = self._c.assembled(
+                [f"(&{a})[{b}]" for a, b in zip(starts, offsets, strict=True)], dtype
+            )
+        else:
+            text = self._c.operation(expression, [self._evaluate(each, statement) for each in args])
+        return self._known(text) or self._declare(text, text, dtype, self._lines, self._names)
 
-    def _nested(self) -> list[str]:
-        order, lines = self._loops.order, list(self._before[0])
-        for depth, d in enumerate(order, start=1):
-            if self._loops.work and depth == len(order):
-                lines.append(" ".join(["#pragma omp simd", *self._clauses]))
-            lines += [self._header(d) + "{", *self._before[depth]]
-        for depth in reversed(range(len(order))):
-            lines += ["}", *self._after[depth]]
-        return lines
+    def _load(self, window: Window, inner: int) -> str:
+        key, dtype, c = _key(window, inner), window.value.dtype, self._c
+        if name := self._known(key):
+            return name
+        step = window.strides[-1] if self._rows else 0
+        if window.value in self._arrays:
+            text = self._local(window, inner)
+        elif not step or c.lanes == 1:
+            text = c.spread(self._element(window, inner), dtype)
+        elif step == 1 and window.value is not POSITION:
+            text = c.load(f"&{self._element(window, inner)}", dtype)
+        else:
+            text = c.assembled(self._elements(window, inner), dtype)
+        if any(window.strides[:inner]) or window.value in self._arrays:
+            return self._declare(key, text, dtype, self._lines, self._names)
+        depth = max((d + 1 for d, stride in enumerate(window.strides[inner:]) if stride), default=0)
+        lines = self._outside[depth] if depth < len(self._rows) else self._row
+        return self._declare(key, text, dtype, lines, self._row_names)
 
-    def _header(self, d: int) -> str:
-        start, end = ("start", "end") if d == self._loops.split else (0, self._loops.shape[d])
-        return f"for (int64 i{d} = {start}; i{d} < {end}; i{d}++) "
+    def _store(self, target: Window, inner: int, result: str, pointer: str | None = None) -> str:
+        c, dtype = self._c, target.value.dtype
+        places = self._elements(target, inner, pointer)
+        if c.lanes > 1 and self._schedule.in_place:
+            result = c.where("live", result, self._in_memory(target, places), dtype)
+        if c.lanes > 1 and target.strides[-1] == 1 and dtype is not torch.bool:
+            return f"{c.load(f'&{places[0]}', dtype)} = {result};"
+        if c.lanes == 1:
+            return f"{places[0]} = {result};"
+        lanes = " ".join(f"{place} = {c.lane('all', i, dtype)};" for i, place in enumerate(places))
+        return f"{{ {c.type(dtype)} all = {result}; {lanes} }}"
 
-    def _write(self, statement: Statement) -> None:
-        target, dtype = statement.target, statement.dtype
-        operands = {name: f"(&{self._element(w)})" for name, w in statement.addressed.items()}
-        for name, window in statement.reads.items():
-            wanted = window.value.dtype if name in _UNCONVERTED else dtype
-            operands[name] = _converted(self._load(window), window.value.dtype, wanted)
-        suffix = "f" if dtype is torch.float32 else ""
-        text = statement.formula.format_map(operands).replace("$", suffix)
-        if statement.effect:
-            self._before[-1].append(f"{text};")
-            return
-        if target.value.dtype is torch.bool:
-            text = f"({text}) != 0"
-        name = self._declare(target.value.dtype, text, -1)
-        if statement.combine:
-            self._reduce(statement.combine, target, name)
-            return
-        self._variables[path(target)] = name
-        if target.value in self._memory:
-            self._before[-1].append(f"{self._element(target)} = {name};")
+    def _in_memory(self, window: Window, places: Sequence[str]) -> str:
+        if self._c.lanes > 1 and window.strides[-1] == 1:
+            return self._c.load(f"&{places[0]}", window.value.dtype)
+        return self._c.assembled(places, window.value.dtype)
 
-    def _reduce(self, combine: Combine, target: Window, term: str) -> None:
-        (shape, order, _, split, _), value = self._loops, target.value
-        strides, identity = loops.strides_in(shape, target), _identity(combine, value.dtype)
-        pointer = self._pointer(target)
-        if split is not None and not strides[split]:
-            pointer = self._partial_totals(combine, target)
-        element, depth = f"{pointer}[{self._index(target)}]", self._depth(target)
-        # A total is complete when its loop ends, unless an outer loop comes back to it.
-        revisited = depth == len(order) or not all(strides[d] for d in order[:depth])
-        if revisited:
-            headers = "".join(self._header(d) for d in order if strides[d])
-            self._before[0].append(f"{headers}{element} = {identity};")
-        if depth == len(order):
-            self._before[-1].append(f"{element} = {_combined(combine, element, term)};")
-            return
-        total = self._declare(value.dtype, identity, depth)
-        self._clauses.append(f"reduction({combine}:{total})")
-        self._before[-1].append(f"{total} = {_combined(combine, total, term)};")
-        result = _combined(combine, element, total) if revisited else total
-        self._after[depth].append(f"{element} = {result};")
-
-    def _partial_totals(self, combine: Combine, target: Window) -> str:
-        """Give each chunk totals of its own, in cache lines of its own, and join them in order."""
-        value, chunks = target.value, self._loops.chunks
-        room = -(-value.size // 64) * 64
-        whole = self._pointer(target)
-        parts = self._pointer(Value((chunks, room), value.dtype, CPU).whole())
-        joined = _combined(combine, f"{whole}[j]", f"{parts}[c * {room} + j]")
-        self._joins.append(
-            f"for (int64 c = 0; c < {chunks}; c++) for (int64 j = 0; j < {value.size}; j++) "
-            f"{whole}[j] = c ? {joined} : {parts}[j];"
+    def _reduce(self, statement: Statement, term: str) -> None:
+        c, target, inner, dtype = (
+            self._c,
+            statement.target,
+            statement.inner,
+            statement.expression.dtype,
         )
-        return f"({parts} + chunk * {room})"
+        combine, kind = statement.combine or "+", reduction_of(statement)
+        nothing = c.identity(combine, dtype)
+        kept = tuple(
+            n if s else 1 for n, s in zip(target.shape[:inner], target.strides, strict=False)
+        )
+        if kind == "within a row":
+            total = self._local(target, inner)
+            self._row.append(f"{_loops(kept)}{total} = {nothing};")
+            if target.value in self._schedule.stored:
+                self._after_pass.append(_loops(kept) + self._store(target, inner, total))
+            self._lines.append(f"{total} = {c.combined(combine, total, term, dtype)};")
+            return
+        if combine in "+*" and c.lanes > 1:
+            term = c.where("live", term, nothing, dtype)
+        pointer, is_revisited = self._home(statement, kind == "across rows")
+        if kind == "across rows":
+            total = self._in_memory(target, self._elements(target, inner, pointer))
+            self._lines.append(
+                self._store(target, inner, c.combined(combine, total, term, dtype), pointer)
+            )
+            return
+        name = self._name("s")
+        total = f"{name}[{_sum(f'k{d} * {s}' for d, s in enumerate(row_major(kept)) if s)}]"
+        self._totals.append(
+            f"{c.type(dtype)} {name}[{math.prod(kept)}]; {_loops(kept)}{total} = {nothing};"
+        )
+        self._lines.append(f"{total} = {c.combined(combine, total, term, dtype)};")
+        lanes, steps = [c.lane(total, i, dtype) for i in range(c.lanes)], list[str]()
+        while len(lanes) > 1:
+            pair = SCALAR.combined(combine, lanes[0], lanes[1], dtype)
+            steps.append(f"{SCALAR.type(dtype)} h{len(steps)} = {pair};")
+            lanes = [*lanes[2:], f"h{len(steps) - 1}"]
+        place = self._element(target, inner, pointer)
+        result = SCALAR.combined(combine, place, lanes[0], dtype) if is_revisited else lanes[0]
+        self._flushes.append(f"{_loops(kept)}{{ {' '.join(steps)} {place} = {result}; }}")
 
-    def _load(self, window: Window) -> str:
-        key, value = path(window), window.value
-        if key not in self._variables:
-            if value is POSITION:
-                self._variables[key] = f"({self._index(window)} + {window.offset})"
-            elif (literal := _literal(value)) is not None:
-                self._variables[key] = f"(({_LOCAL_TYPES[value.dtype]}){literal})"
-            else:
-                element, depth = self._element(window), self._depth(window)
-                self._variables[key] = self._declare(value.dtype, element, depth)
-        return self._variables[key]
+    def _home(self, statement: Statement, is_revisited: bool) -> tuple[str, bool]:
+        """The memory that collects a total, and whether it does so in several turns."""
+        value, combine, chunks = (
+            statement.target.value,
+            statement.combine or "+",
+            self._schedule.chunks,
+        )
+        strides = statement.target.strides[statement.inner :]
+        pointer, size = self._address(statement.target), value.size
+        if chunks and not strides[chunks.dim]:
+            # Each chunk has totals of its own, in cache lines of its own. They are joined in order.
+            room, whole = -(-size // 64) * 64, pointer
+            parts = self._address(Value((chunks.number, room), value.dtype, CPU).whole())
+            number, stride = self._parameter(chunks.number), self._integer(room)
+            joined = SCALAR.combined(
+                combine, f"{whole}[j]", f"{parts}[c * {stride} + j]", value.dtype
+            )
+            self._final += [
+                f"for (i64 c = 0; c < {number}; c++)",
+                f"for (i64 j = 0; j < {self._integer(size)}; j++)",
+                f"{whole}[j] = c ? {joined} : {parts}[j];",
+            ]
+            start, pointer, size = parts, f"({parts} + chunk * {stride})", chunks.number * room
+        else:
+            start = pointer
+        if is_revisited := is_revisited or self._schedule.is_tiled or not all(strides[:-1]):
+            nothing = SCALAR.identity(combine, value.dtype)
+            self._first.append(
+                f"for (i64 j = 0; j < {self._integer(size)}; j++) {start}[j] = {nothing};"
+            )
+        return pointer, is_revisited
 
-    def _declare(self, dtype: torch.dtype, text: str, depth: int) -> str:
+    def _elements(self, window: Window, inner: int, pointer: str | None = None) -> list[str]:
+        """One for each lane."""
+        if self._c.lanes == 1:
+            return [self._element(window, inner, pointer)]
+        step = self._integer(window.strides[-1])
+        return [
+            self._element(window, inner, pointer, f" + {i} * {step}" * (i > 0))
+            for i in range(self._c.lanes)
+        ]
+
+    def _element(
+        self, window: Window, inner: int, pointer: str | None = None, more: str = ""
+    ) -> str:
+        steps = [
+            (f"k{d}" if d < inner else f"i{d - inner}", s)
+            for d, s in enumerate(window.strides)
+            if s
+        ]
+        index = _sum(f"{counter} * {self._integer(stride)}" for counter, stride in steps) + more
+        if window.value is POSITION:
+            return f"({index} + {self._integer(window.offset)})"
+        return f"{pointer or self._address(window)}[{index}]"
+
+    def _local(self, window: Window, inner: int) -> str:
+        rows = math.prod(self._rows)
+        steps = (
+            f"k{d} * {stride // rows}" for d, stride in enumerate(window.strides[:inner]) if stride
+        )
+        return f"{self._arrays[window.value]}[{_sum(steps)} + {window.offset // rows}]"
+
+    def _address(self, window: Window) -> str:
+        return self._addresses.setdefault((window.value, window.offset), f"p{len(self._addresses)}")
+
+    def _integer(self, number: int) -> str:
+        return str(number) if abs(number) <= _LARGEST_LITERAL else self._parameter(number)
+
+    def _parameter(self, number: int) -> str:
+        return self._integers.setdefault(number, f"n{len(self._integers)}")
+
+    def _known(self, key: object) -> str | None:
+        return self._names.get(key) or self._row_names.get(key)
+
+    def _declare(
+        self, key: object, text: str, dtype: torch.dtype, lines: list[str], names: dict
+    ) -> str:
+        name = names[key] = self._name("v")
+        lines.append(f"{self._c.type(dtype)} {name} = {text};")
+        return name
+
+    def _name(self, letter: str) -> str:
         self._count += 1
-        self._before[depth].append(f"{_LOCAL_TYPES[dtype]} v{self._count} = {text};")
-        return f"v{self._count}"
-
-    def _pointer(self, window: Window) -> str:
-        place = self._memory.get(window.value, window.value), window.offset
-        return self._pointers.setdefault(place, f"p{len(self._pointers)}")
-
-    def _element(self, window: Window) -> str:
-        return f"{self._pointer(window)}[{self._index(window)}]"
-
-    def _index(self, window: Window) -> str:
-        strides = loops.strides_in(self._loops.shape, window)
-        return " + ".join(f"i{d} * {stride}" for d, stride in enumerate(strides) if stride) or "0"
-
-    def _depth(self, window: Window) -> int:
-        """The number of loops, from the outside, after which ``window`` stays on one element."""
-        strides = loops.strides_in(self._loops.shape, window)
-        return max((k for k, d in enumerate(self._loops.order, start=1) if strides[d]), default=0)
+        return f"{letter}{self._count}"
 
 
-def _literal(value: Value) -> str | None:
-    if value.constant is None or value.shape:
-        return None
-    return _LITERALS.get(repr(value.constant.item()))
+def _key(window: Window, inner: int) -> tuple:
+    """Equal for two windows that are on the same element, within a pass or else in any."""
+    strides = window.strides
+    return window.value, window.offset, strides if any(strides[:inner]) else strides[inner:]
 
 
-def _converted(text: str, source: torch.dtype, wanted: torch.dtype) -> str:
-    if source is wanted:
-        return text
-    return f"({text} != 0)" if wanted is torch.bool else f"(({C_TYPES[wanted]}){text})"
+def _loops(shape: Shape, is_unrolled: bool = False) -> str:
+    pragma = '_Pragma("GCC unroll 16") ' * is_unrolled
+    return "".join(
+        f"{pragma}for (i64 k{d} = 0; k{d} < {n}; k{d}++) " for d, n in enumerate(shape) if n > 1
+    )
 
 
-def _combined(combine: Combine, total: str, term: str) -> str:
-    if combine in ("max", "min"):
-        return f"({term} {'>' if combine == 'max' else '<'} {total} ? {term} : {total})"
-    return f"{total} {combine} {term}"
-
-
-def _identity(combine: Combine, dtype: torch.dtype) -> str:
-    if combine not in ("max", "min"):
-        return "1" if combine in "*&" else "0"
-    largest = "DG_INF" if dtype in REALS else str(torch.iinfo(dtype).max)
-    if combine == "min":
-        return largest
-    return "0" if dtype is torch.uint8 else f"(-{largest} - 1)"
+def _sum(terms: Iterable[str]) -> str:
+    return " + ".join(terms) or "0"

@@ -1,72 +1,63 @@
-/* Small linear algebra, read twice like functions.h. Sizes and strides are constants at each call.
+/* Linear algebra, read once for each precision. `routine` is an address in torch's BLAS or LAPACK,
+   to which a row-major matrix is its transpose. Like every routine, these return whether to go on. */
 
-   A compiler keeps the totals of a product in registers only if it is told how. Where a tile would
-   pass the edge of a matrix, it is moved back to overlap the one before. */
-
-typedef real F(dg_wide) __attribute__((vector_size(32), aligned(sizeof(real)), may_alias));
-typedef real F(dg_four) __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real)), may_alias));
-
-/* out[j] = sum of a[k * step] * b[k * down + j], in blocks that keep the sum's digits. */
-static inline void F(dg_combine_rows)(real *out, const real *a, const real *b, int64 inner,
-                                      int64 columns, int64 step, int64 down) {
-    typedef F(dg_wide) wide;
-    const int64 lanes = 32 / sizeof(real), last = columns - lanes;
-    for (int64 j = 0; j < columns; j += 4 * lanes) {
-        int64 j0 = DG_MIN(j, last), j1 = DG_MIN(j + lanes, last);
-        int64 j2 = DG_MIN(j + 2 * lanes, last), j3 = DG_MIN(j + 3 * lanes, last);
-        wide s0 = {0}, s1 = {0}, s2 = {0}, s3 = {0};
-        for (int64 block = 0; block < inner; block += 256) {
-            wide t0 = {0}, t1 = {0}, t2 = {0}, t3 = {0};
-            for (int64 k = block, end = DG_MIN(block + 256, inner); k < end; k++) {
-                const real weight = a[k * step], *row = b + k * down;
-                t0 += weight * *(wide *)(row + j0), t1 += weight * *(wide *)(row + j1);
-                t2 += weight * *(wide *)(row + j2), t3 += weight * *(wide *)(row + j3);
-            }
-            s0 += t0, s1 += t1, s2 += t2, s3 += t3;
-        }
-        *(wide *)(out + j0) = s0, *(wide *)(out + j1) = s1;
-        *(wide *)(out + j2) = s2, *(wide *)(out + j3) = s3;
-    }
+/* out = a b. Each of a and b lies by rows or else is `flipped`, with its rows `down` apart. */
+static inline int F(product)(real *out, real *a, real *b, i64 routine, int rows, int inner,
+                             int columns, int a_flipped, int a_down, int b_flipped, int b_down) {
+    real one = 1, zero = 0;
+    ((void (*)(char *, char *, int *, int *, int *, real *, real *, int *, real *, int *, real *,
+               real *, int *))routine)(b_flipped ? "T" : "N", a_flipped ? "T" : "N", &columns, &rows,
+                                       &inner, &one, b, &b_down, a, &a_down, &zero, out, &columns);
+    return 1;
 }
 
-/* out[j] = sum of a[k] * b[j * across + k], for four j at a time. */
-static inline void F(dg_dot_columns)(real *out, const real *a, const real *b, int64 inner,
-                                     int64 columns, int64 across) {
-    typedef F(dg_four) four;
-    for (int64 next = 0; next < columns; next += 4) {
-        int64 j = DG_MIN(next, columns - 4), k = 0;
-        const real *b0 = b + j * across, *b1 = b0 + across, *b2 = b1 + across, *b3 = b2 + across;
-        four t0 = {0}, t1 = {0}, t2 = {0}, t3 = {0};
-        for (; k + 4 <= inner; k += 4) {
-            four weights = *(four *)(a + k);
-            t0 += weights * *(four *)(b0 + k), t1 += weights * *(four *)(b1 + k);
-            t2 += weights * *(four *)(b2 + k), t3 += weights * *(four *)(b3 + k);
-        }
-        four u = (four){t0[0], t1[0], t0[1], t1[1]} + (four){t0[2], t1[2], t0[3], t1[3]};
-        four v = (four){t2[0], t3[0], t2[1], t3[1]} + (four){t2[2], t3[2], t2[3], t3[3]};
-        four totals = (four){u[0], u[1], v[0], v[1]} + (four){u[2], u[3], v[2], v[3]};
-        for (; k < inner; k++) totals += a[k] * (four){b0[k], b1[k], b2[k], b3[k]};
-        *(four *)(out + j) = totals;
-    }
+/* The same where b is a vector, whose entries lie `step` apart. */
+static inline int F(product_with_vector)(real *out, real *a, real *b, i64 routine, int rows,
+                                         int inner, int flipped, int down, int step) {
+    real one = 1, zero = 0;
+    int unit = 1;
+    ((void (*)(char *, int *, int *, real *, real *, int *, real *, int *, real *, real *,
+               int *))routine)(flipped ? "N" : "T", flipped ? &rows : &inner, flipped ? &inner : &rows,
+                               &one, a, &down, b, &step, &zero, out, &unit);
+    return 1;
+}
+
+/* Solves a x = b in place, where x lies by rows. */
+static inline int F(large_solve)(real *x, real *a, i64 routine, int size, int columns, int upper,
+                                 int flipped, int down, int unit_diagonal) {
+    real one = 1;
+    ((void (*)(char *, char *, char *, char *, int *, int *, real *, real *, int *, real *,
+               int *))routine)("R", upper == flipped ? "U" : "L", flipped ? "T" : "N",
+                               unit_diagonal ? "U" : "N", &columns, &size, &one, a, &down, x, &columns);
+    return 1;
 }
 
 /* Forward substitution, in place. */
-static inline void F(dg_solve)(real *x, const real *a, int64 size, int64 step, int64 down,
-                               int64 across, int unit_diagonal) {
-    for (int64 i = 0; i < size; i++) {
+static inline int F(solve)(real *x, const real *a, i64 size, i64 step, i64 down, i64 across,
+                           int unit_diagonal) {
+    for (i64 i = 0; i < size; i++) {
         real rest = x[i * step];
-        for (int64 j = 0; j < i; j++) rest -= a[i * down + j * across] * x[j * step];
+        for (i64 j = 0; j < i; j++) rest -= a[i * down + j * across] * x[j * step];
         x[i * step] = unit_diagonal ? rest : rest / a[i * (down + across)];
     }
+    return 1;
 }
 
-/* In place, on a lower triangle. It stops at a pivot that is not positive, and leaves it there. */
-static inline void F(dg_cholesky)(real *a, int64 size) {
-    for (int64 j = 0; j < size; j++)
-        for (int64 i = j; i < size; i++) {
+/* Both work in place on a lower triangle, and stop at a pivot that they leave not positive. */
+static inline int F(large_cholesky)(real *a, i64 routine, int size) {
+    int failed;
+    ((void (*)(char *, int *, real *, int *, int *))routine)("U", &size, a, &size, &failed);
+    if (failed > 0) a[(failed - 1) * (size + 1LL)] = 0;
+    return 1;
+}
+
+static inline int F(cholesky)(real *a, i64 size) {
+    for (i64 j = 0; j < size; j++)
+        for (i64 i = j; i < size; i++) {
             real rest = a[i * size + j];
-            for (int64 k = 0; k < j; k++) rest -= a[i * size + k] * a[j * size + k];
-            a[i * size + j] = i > j ? rest / a[j * size + j] : rest > 0 ? F(sqrt)(rest) : rest;
-            if (i == j && !(rest > 0)) return;
+            for (i64 k = 0; k < j; k++) rest -= a[i * size + k] * a[j * size + k];
+            a[i * size + j] = i > j ? rest / a[j * size + j] : rest > 0 ? __builtin_sqrt(rest) : rest;
+            if (i == j && !(rest > 0)) return 1;
         }
+    return 1;
 }

@@ -18,8 +18,7 @@ from pyro_devguide.capture.runtime.base import Unavailable
 
 FLAGS = (
     *("-std=gnu11", "-w", "-shared", "-fPIC", "-pipe"),
-    # Only the loops that ask for it are vectorised, which halves the time that -O2 would take.
-    *("-O1", "-fopenmp-simd"),
+    "-O1",  # The source has its vectors already, so more would only take twice as long.
     "-fexpensive-optimizations",  # For vzeroupper, or a scalar exp after a vector one stalls.
     # Not -ffast-math, which would remove the checks for NaN. With contraction, x - x need not be 0.
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
@@ -39,6 +38,10 @@ class Compiler(NamedTuple):
     command: tuple[str, ...]
     libraries: tuple[str, ...]
     macros: str
+
+    @property
+    def vector_bytes(self) -> int:
+        return 32 if "#define __AVX2__ " in self.macros else 16
 
     def load(self, source: str) -> ctypes.CDLL:
         """Build ``source``, unless the cache has it. Raises `Unavailable` if nothing builds."""
@@ -68,24 +71,15 @@ def find() -> Compiler:
 
 @cache
 def _probe(*program: str) -> Compiler:
-    source = "#if __has_include(<features.h>)\n#include <features.h>\n#endif\n"
     for target in ([_THIS_CPU], []):
         command = [*program, *FLAGS, *target]
         try:
-            macros = _run([*command, "-dM", "-E", "-x", "c", "-"], source)
+            macros = _run([*command, "-dM", "-E", "-x", "c", "-"], "")
             break
         except BuildError as error:
             if not target:
                 raise Unavailable(str(error)) from None
-    vector, libraries = "", ["-lm"]
-    if all(f"#define {name} " in macros for name in ("__GLIBC__", "__x86_64__")):
-        libraries.insert(0, "-lmvec")
-        if "#define __clang__ " in macros:
-            command.append("-fveclib=libmvec")
-        else:
-            vector = '__attribute__((simd("notinbranch")))'
-    macros = "\n".join(sorted(macros.splitlines()))
-    return Compiler((*command, f"-DDG_VECTOR={vector}"), tuple(libraries), macros)
+    return Compiler(tuple(command), ("-lm",), "\n".join(sorted(macros.splitlines())))
 
 
 def _run(command: list[str], source: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from pyro_devguide.capture.ir.calls import CALL, CALLEES
 from pyro_devguide.capture.ir.passes import pruned
 from pyro_devguide.capture.ir.tape import Input, Passes, Uncapturable
 from pyro_devguide.capture.record.recorder import Recorder
@@ -39,6 +40,8 @@ class Program:
         tape.nodes = pruned(tape.nodes, [*tape.outputs, *tape.writes.values()])
         self.written = [i for i, value in enumerate(tape.inputs) if value in tape.writes]
         self.size = len(tape.nodes)
+        # The compiled functions that it calls, which it keeps alive.
+        self.calls = [CALLEES[node.args[1]] for node in tape.nodes if node.op is CALL]
         self.uploaded = uploads.move_to_device(tape)
         self.devices = {value.device for value in uploads.values_of(tape)}
         self.on_accelerator = any(device.type != "cpu" for device in self.devices)

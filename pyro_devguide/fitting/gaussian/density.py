@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -64,7 +65,7 @@ class TrainingDensity(LogDensity):
 
     def __copy__(self) -> TrainingDensity:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), _direct=None)
         return twin
 
     @property
@@ -113,6 +114,11 @@ class TrainingDensity(LogDensity):
         share._runs.prepare([self.guesses[0]], self.sample[0].tensors)
         return share
 
+    def compile(self) -> None:
+        """Go to native code now, where that is quicker, since a fit makes thousands of calls."""
+        if self.data.sharding is None and (slopes := self._slopes()) is not None:
+            slopes(self.guesses[:1], (), math.inf)
+
     def centred(self, points: Tensor) -> Tensor:
         """Points of the model's own coordinates, with each non-centred entry at its middle."""
         if self.coordinates is None:
@@ -151,6 +157,9 @@ class TrainingDensity(LogDensity):
 
     def in_step(self, points: Tensor, call: Call) -> Tensor:
         """Each row's density on the next minibatch, as a step that is being recorded needs it."""
+        if not self.data.survey.parameters and (slopes := self._native_slopes()) is not None:
+            both = slopes.call(points)
+            return both[:, 0] + ((points - points.detach()) * both[:, 1:]).sum(1)
         part = self.data.next_part()
         if self.data.fixed_call and self.recordable:
             (log_p, _), valid = self._runs(len(points), [points], part)
@@ -162,7 +171,7 @@ class TrainingDensity(LogDensity):
         self, points: Tensor, part: Sequence[Tensor], calls_to_come: int = 0
     ) -> list[Tensor]:
         def evaluate(rows: Tensor) -> list[Tensor]:
-            (log_p, values), valid = self._runs.values(rows, part, self._elements, calls_to_come)
+            (log_p, values), valid = self._runs.values(rows, part, calls_to_come)
             return [voided(log_p, valid), values]
 
         return self._in_chunks(evaluate, points, [(), (self._watched,)])
@@ -206,6 +215,9 @@ class TrainingDensity(LogDensity):
 
     def _follow_changes(self) -> None:
         pass
+
+    def _quick_check(self) -> Callable[[], bool]:
+        return lambda: True
 
     def _parts(self) -> list[Part]:
         return self.sample

@@ -155,7 +155,7 @@ class Search:
         anchor = Anchor(*(part.detach().clone() for part in anchor))
         self.gaussian.move_to(anchor)
         points, log_q = self.gaussian.draw(self.noise)
-        terms = self._total(self.density(points).to(log_q)) - log_q
+        terms = self._total(self.density.values(points).to(log_q)) - log_q
         possible = terms.isfinite()
         # Where the data bound a site, every candidate may have some draws past the bound.
         elbo = float(terms[possible].mean() - _IMPOSSIBLE * (1 - possible.to(terms).mean()))

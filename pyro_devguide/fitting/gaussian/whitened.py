@@ -81,6 +81,7 @@ class WhitenedTrainer(Trainer):
         first = density.guesses[0]
         gaussian.move_to(gaussian.approximate(first, torch.full_like(first, 0.1)))
         self.share = density.share()
+        self.share.compile()
 
         batched = self.share.recordable and not data.noisy
         affordable = min(STEP_ELEMENTS // self.elements // 2 * 2, _MOST_PARTICLES) if batched else 0

@@ -7,12 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from pyro.optim import PyroOptim
 from pyro.params.param_store import normalize_param_name
 from torch import Tensor
 
 from pyro_devguide import _pyro
+from pyro_devguide.svi.optim.adam import Adam
 
 
 def network_rates(parameters: Mapping[str, Tensor]) -> dict[str, float]:
@@ -43,7 +43,7 @@ class Optimiser:
         self.rates = {**rates, **self.networks}
         self.boosts = dict.fromkeys(parameters, 1.0)
         first = {normalize_param_name(name): rate for name, rate in self.rates.items()}
-        self.optim = given or PyroOptim(torch.optim.Adam, functools.partial(_first_options, first))
+        self.optim = given or PyroOptim(Adam, functools.partial(_first_options, first))
 
     def adapt(self, factor: float, speeds: Mapping[str, float]) -> None:
         """Scale the rates by ``factor``, and speed up tensors that still have far to go.

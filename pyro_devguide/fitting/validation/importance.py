@@ -83,9 +83,9 @@ def _left_out(
 ) -> dict[str, Tensor]:
     # In float32, but relative to each row's mean, so that little is lost.
     mean = block.mean(0).nan_to_num()
-    ratios, weights = (block - mean).exp_(), common[0].float()
-    densities = mean.double() - (weights @ ratios.reciprocal()).double().log()
-    seen = mean.double() + (weights @ ratios).double().log()
+    deviations, weights = block - mean, common[0].float()
+    densities = mean.double() - (weights @ deviations.neg().expm1_()).double().log1p()
+    seen = mean.double() + (weights @ deviations.expm1_()).double().log1p()
     shapes = torch.full_like(densities, 0.0 if common[1] > rejudged else common[1])
     if (varying := ~(mean - block.amin(0) < slight)).any():
         own = block.T[varying].double()

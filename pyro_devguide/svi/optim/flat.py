@@ -90,7 +90,7 @@ def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | Non
         numbers = (optimizer.param_groups[0]["lr"], *optimizer.param_groups[0].get("betas", ()))
         if parameter.is_complex() or any(isinstance(number, Tensor) for number in numbers):
             return None
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if any(getattr(optimizer, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")):
             return None
     if not isinstance(optim.optim_objs, _Lent):
         optim.optim_objs = _Lent(optim.optim_objs, _Loan())

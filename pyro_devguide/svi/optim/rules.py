@@ -79,10 +79,10 @@ def _adam_step(step: int, parameter: Tensor, options: Options) -> Tensor:
 
 
 _MOMENTS = ["exp_avg", "exp_avg_sq"]
-_ADAM = Rule(_adam, lambda o: _MOMENTS + ["max_exp_avg_sq"] * o["amsgrad"], _adam_step)
+ADAM = Rule(_adam, lambda o: _MOMENTS + ["max_exp_avg_sq"] * o["amsgrad"], _adam_step)
 RULES: dict[Any, Rule] = {
-    torch.optim.Adam: _ADAM,
-    torch.optim.AdamW: _ADAM,
+    torch.optim.Adam: ADAM,
+    torch.optim.AdamW: ADAM,
     ClippedAdam: Rule(_clipped_adam, lambda o: _MOMENTS, lambda step, *_: step),
     torch.optim.SGD: Rule(_sgd, lambda o: ["momentum_buffer"] * bool(o["momentum"]), None),
 }

@@ -12,9 +12,8 @@ import torch
 from pyro_devguide.capture.loops import lowering, pointwise
 from pyro_devguide.capture.loops import schedule as loops
 from pyro_devguide.capture.loops.rules import RULES
-from pyro_devguide.capture.runtime.native import Native
 from pyro_devguide.capture.runtime.program import Program
-from tests.support.native import CASES, NEVER_EMPTY, check
+from tests.support.native import CASES, NEVER_EMPTY, check, native_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:(std|var)... degrees of freedom")
 
@@ -64,8 +63,8 @@ def test_the_cases_reach_every_rule(monkeypatch):
     class Lowered(Exception):
         pass
 
-    def only_lower(tape, tensors):
-        lowered = lowering.lower(tape)
+    def only_lower(tape, steady):
+        lowered = lowering.lower(tape, tape.inputs)
         left = {step.op for step in lowered.steps if hasattr(step, "op")}
         reached.update(node.op for node in tape.nodes if node.op not in left)
         raise Lowered
@@ -84,11 +83,11 @@ def test_loops_that_threads_divide(threads, monkeypatch, set_threads):
     set_threads(threads)
     names = ["sum", "amax", "logsumexp", "var", "all and any", "max with index", "softmax", "mul"]
     cases = {f"{name} {i}": CASES[name] for name in names for i in range(3)}
-    assert "dg_spread(dg_kernel" in check(cases, 0, torch.float64, special=True).source
+    assert "dg_spread(dg_kernel" in check(cases, 0, torch.float64, special=True).executable.source
 
 
-def compiled(function, *tensors):
-    return Native(Program(lambda each: function(*each), tensors).tape, tensors)
+def compiled(function, *tensors, steady=()):
+    return native_for(Program(lambda each: function(*each), tensors).tape, steady)
 
 
 def test_long_sums_keep_their_digits_on_any_number_of_threads(set_threads):
@@ -98,7 +97,7 @@ def test_long_sums_keep_their_digits_on_any_number_of_threads(set_threads):
     for threads in (1, 2):
         set_threads(threads)
         found.append([each.clone() for each in native([x, ones])])
-    assert not native.aten_calls and all(map(torch.equal, *found))
+    assert not native.executable.aten_calls and all(map(torch.equal, *found))
     exact = [x.double().exp().sum(), x.double().exp().sum(0), x.double().sum(0)]
     torch.testing.assert_close(found[0], exact, rtol=5e-6, atol=0, check_dtype=False)
 
@@ -166,7 +165,6 @@ def test_an_input_of_another_size_is_refused():
 
 SANITISED = """
 import torch
-from pyro_devguide.capture.runtime.native import Native
 from pyro_devguide.capture.runtime.program import Program
 from tests.support.native import CASES, NEVER_EMPTY, check
 

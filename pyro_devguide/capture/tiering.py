@@ -1,4 +1,4 @@
-"""When to move up from eager to replayed to compiled steps.
+"""When to move up from eager to replayed or mapped runs, and from those to compiled ones.
 
 Only counts decide, never the clock, so that a seed reproduces a run. The constants are rough
 costs in microseconds; only their ratios matter.
@@ -6,17 +6,42 @@ costs in microseconds; only their ratios matter.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyro_devguide.capture.runtime.base import Compilation
+
+if TYPE_CHECKING:
+    from pyro_devguide.capture.batch.graph import BatchedGraph
 
 EAGER_NODES = 3000
 """Eager steps that have made this many autograd nodes have cost about as much as a capture."""
 
 _EAGER_OPERATOR = 10  # Stock Pyro's step, for each operator of its forward pass.
 _REPLAYED_OPERATOR = 4
+_MAPPED_OPERATOR = 80  # Under vmap, with its share of a backward pass.
+_COMPILER, _COMPILED_OPERATOR = 1.5e5, 200
+_OPERATORS_WITH_GRADIENTS = 4  # For each of a batched graph's.
+_LARGE_MATRIX = 1 << 17  # Elements. Under vmap, all the points share one pass over it.
 _CHECKED_BYTES = 1000  # In a microsecond, by the guard on an array.
 _COMPILED_AT_ONCE = 3  # Graphs. A run that needs more is likely to drop them soon.
+
+
+def native_cost(operators: int) -> float:
+    return _COMPILER + _COMPILED_OPERATOR * operators
+
+
+def replaying_is_slower(runs: int, operators: int, compilation: Compilation) -> bool:
+    """Whether so many replays cost as much as compiling, which then at worst doubles the cost."""
+    return runs * operators * _REPLAYED_OPERATOR >= compilation.cost
+
+
+def mapping_is_slower(graph: BatchedGraph, calls: float) -> bool:
+    """The same for calls under vmap."""
+    cost = native_cost(_OPERATORS_WITH_GRADIENTS * graph.size)
+    return (
+        graph.largest_matrix <= _LARGE_MATRIX
+        and calls * (graph.size + 1) * _MAPPED_OPERATOR >= cost
+    )
 
 
 class Tiering(NamedTuple):
@@ -34,7 +59,7 @@ class Tiering(NamedTuple):
 
     def compiles(self, runs: int, recorded: int, replayed: int, compilation: Compilation) -> bool:
         """Whether compiling pays now, given the operators of an eager step and of a replay."""
-        pays = runs * replayed * _REPLAYED_OPERATOR >= compilation.cost
+        pays = replaying_is_slower(runs, replayed, compilation)
         covered = runs * recorded * _EAGER_OPERATOR >= compilation.cold_cost
         return pays and (covered or not self.never_behind)
 
