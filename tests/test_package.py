@@ -122,6 +122,22 @@ print(sorted(heavy & (set(sys.modules) - loaded)))
     assert result.stdout.split() == ["[]", "[]"], result.stderr
 
 
+def test_a_first_fit_with_chains_waits_for_no_heavy_import():
+    script = """
+import sys, pyro_devguide as dg
+from benchmarks.workloads import eight_schools
+model, args = eight_schools()
+loaded = set(sys.modules)
+print(dg.fit(model, *args, refine=True).method)
+heavy = {"pandas", "xarray", "matplotlib", "arviz_stats", "scipy", "sympy", "torch._dynamo"}
+print(sorted(heavy & (set(sys.modules) - loaded)))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT
+    )
+    assert result.stdout.split() == ["mcmc", "[]"], result.stderr
+
+
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # Torch 2.11 says so regardless.
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):

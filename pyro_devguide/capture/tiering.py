@@ -52,7 +52,8 @@ class Tiering(NamedTuple):
 
     def compiles_at_once(self, captures: int, compilation: Compilation) -> bool:
         """Whether to compile with no replay first, after so many earlier ``captures``."""
-        return captures < _COMPILED_AT_ONCE and (compilation.is_quick or not self.patient)
+        pays_soon = compilation.is_quick and not compilation.calls_native_code
+        return captures < _COMPILED_AT_ONCE and (pays_soon or not self.patient)
 
     def guards_pay(self, checked_bytes: int, recorded: int) -> bool:
         return not self.eager_steps or checked_bytes < recorded * _EAGER_OPERATOR * _CHECKED_BYTES

@@ -36,6 +36,6 @@ def counts(y):
 def test_counts_keep_their_native_code_unless_a_kernel_is_wrong(monkeypatch):
     y = torch.poisson(torch.full((1000,), 100.0))
     assert dg.fit(counts, y, steps=10).backend == "native"
-    monkeypatch.setitem(pointwise._REAL, "exp", "1.0001f * exp$({self})")
+    monkeypatch.setitem(pointwise._REAL, "exp", lambda self: 1.0001 * pointwise.exp(self))
     with pytest.raises(WrongResult):
         dg.fit(counts, y, steps=10)

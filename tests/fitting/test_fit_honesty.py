@@ -126,18 +126,18 @@ def pareto(y):
 def test_the_density_keeps_validation(recordable):
     """Past the least datum, a Pareto's formula is still finite."""
     density = Vectorized(
-        lambda floor: [dist.Pareto(floor, 1.0).log_prob(torch.tensor(20.0))],
+        lambda floor: [dist.Pareto(floor[0], 1.0).log_prob(torch.tensor(20.0))],
         independent=False,
         recordable=recordable,
     )
     floors = torch.tensor([10.0, 30.0, 25.0, 5.0])
-    density.prepare([floors[1]])
+    density.prepare([floors[1:2]])
     for _ in range(400 if recordable else 1):  # By when it is compiled.
-        values, slopes = density.value_and_grad(floors, (), 1)
+        values, slopes = density.value_and_grad(floors[:, None], ())
         possible = torch.where(floors < 20, floors, torch.nan)
-        torch.testing.assert_close(values, (possible / 400).log(), equal_nan=True)
-        torch.testing.assert_close(slopes, 1 / possible, equal_nan=True)
-    assert [each.compiled for each in density._gradients.values()] == [True] * recordable
+        torch.testing.assert_close(values.float(), (possible / 400).log(), equal_nan=True)
+        torch.testing.assert_close(slopes[:, 0], 1 / possible, equal_nan=True)
+    assert [each.can_be_called for each in density._maps.values()] == [True] * recordable
 
 
 def test_a_guide_is_never_reliable_for_a_posterior_that_ends_at_a_bound():

@@ -343,6 +343,10 @@ def native_for(tape, steady=()):
     return Workspace(Executable(tape, steady))
 
 
+def compiled(function, *tensors, steady=()):
+    return native_for(Program(lambda each: function(*each), tensors).tape, steady)
+
+
 def check(cases, seed, dtype, backend=native_for, tolerance=None, **kinds):
     """Compile ``cases`` as one graph, and run it on other numbers than it was recorded on."""
     torch.manual_seed(seed)

@@ -17,7 +17,7 @@ from pyro_devguide.capture.batch import schedule
 from pyro_devguide.capture.function import WrongResult
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.loops import pointwise
-from pyro_devguide.capture.runtime import native
+from pyro_devguide.capture.runtime import executable, native
 from pyro_devguide.svi import BlockSVI
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
 
@@ -133,7 +133,7 @@ def test_a_chain_that_would_hang_inductor_is_replayed():
 
 @pytest.fixture
 def wrong_logarithm(monkeypatch):
-    monkeypatch.setitem(pointwise._REAL, "log", "1.01f * log$({self})")
+    monkeypatch.setitem(pointwise._REAL, "log", lambda self: 1.01 * pointwise.log(self))
 
 
 @pytest.mark.usefixtures("wrong_logarithm", "lenient")
@@ -149,7 +149,7 @@ def test_strict_mode_raises_on_wrong_answers():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Builder, "node"), (schedule, "batches"), (native, "fuse")]
+    ("owner", "name"), [(Builder, "node"), (schedule, "batches"), (executable, "fuse")]
 )
 def test_our_own_bugs_are_raised_in_strict_mode_and_else_cost_only_speed(
     owner, name, monkeypatch, request, recwarn

@@ -103,7 +103,7 @@ def _by_source(nodes: list[Node], sources: dict[Value | None, Hashable]) -> list
     Two lines of a loop may call the same operator. Kept apart, each reads its operands whole,
     with no copy. Small parts stay together, so that fragments join up again.
     """
-    if len(nodes) < SMALLEST_BATCH:
+    if len(nodes) < SMALLEST_BATCH or (len(nodes) < _PILE and _only_copies(nodes[0], sources)):
         return [[node] for node in nodes]
     keys = [
         () if node.op is CONCAT else tuple(sources.get(w.value) for w in node.operands)
@@ -116,3 +116,10 @@ def _by_source(nodes: list[Node], sources: dict[Value | None, Hashable]) -> list
         parts[key if sizes[key] >= least else None].append(node)
     rest = parts.pop(None) if 0 < len(parts.get(None, ())) < SMALLEST_BATCH else []
     return [*parts.values(), *([node] for node in rest)]
+
+
+def _only_copies(node: Node, sources: Container[Value | None]) -> bool:
+    """Whether it reduces a large operand to a number, which is less work than stacking that."""
+    return all(value is None or not value.shape for value in node.outputs) and any(
+        w.size >= _LARGE_OPERAND and w.value not in sources for w in node.operands
+    )

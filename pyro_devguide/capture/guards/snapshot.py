@@ -7,6 +7,7 @@ only ever saves those: where it sees a difference, the guards themselves decide.
 from __future__ import annotations
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
@@ -33,7 +34,7 @@ _TORCH = "aoti_torch_get_data_ptr", "_ZNK3c1010TensorImpl13requires_gradEv"
 def snapshot(watched: Iterable[Slot | Gauge], tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """A test of whether ``watched``, and the memory and ``requires_grad`` of ``tensors``, are
     still as they are now. With no compiler it always says no."""
-    if (checker := _checker()) is None:
+    if (checker := _checker(os.environ.get("CC"))) is None:
         return bool
     rows: list[tuple] = []
     kept: list[object] = []
@@ -64,7 +65,7 @@ def snapshot(watched: Iterable[Slot | Gauge], tensors: Sequence[Tensor]) -> Call
 
 
 @cache
-def _checker() -> Callable[..., bool] | None:
+def _checker(_compiler: str | None) -> Callable[..., bool] | None:
     addresses = [*(address(ctypes.pythonapi[n]) for n in _PYTHON), *map(torch_function, _TORCH)]
     if not all(addresses):
         return None

@@ -25,6 +25,7 @@ VECTOR_FUNCTIONS = {
     "digamma": 32,
 }
 """Those of ``maths.h``, each with its cost in plain operations."""
+SLOW_FUNCTIONS = VECTOR_FUNCTIONS.keys() - {"sqrt"}
 SCALAR_FUNCTIONS = {
     **dict.fromkeys(["floor", "ceil", "trunc", "rint"], 8),
     **dict.fromkeys(["erf", "erfc", "tan", "asin", "acos", "atan", "atan2", "fmod"], 160),
@@ -43,15 +44,17 @@ class Expression:
         cost: About how many plain operations it takes.
         width: The bytes of its widest number.
         has_vector_form: Whether C's vector types can compute it.
+        is_slow: Whether it has one of `SLOW_FUNCTIONS`.
     """
 
-    __slots__ = "args", "cost", "dtype", "has_vector_form", "op", "width"
+    __slots__ = "args", "cost", "dtype", "has_vector_form", "is_slow", "op", "width"
 
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Any, ...]) -> None:
         self.op, self.dtype, self.args = op, dtype, args
         parts = [each for each in args if isinstance(each, Expression)]
         self.cost: int = _COSTS.get(op, 1) + sum(each.cost for each in parts)
         self.width: int = max([dtype.itemsize, *(each.width for each in parts)])
+        self.is_slow: bool = op in SLOW_FUNCTIONS or any(each.is_slow for each in parts)
         divides_integers = op in ("/", "%") and dtype not in REALS
         self.has_vector_form: bool = (dtype in VECTOR_TYPES and not divides_integers) and all(
             each.has_vector_form for each in parts

@@ -12,12 +12,16 @@ from pyro_devguide.capture.ir.calls import CALL, CALLEES
 from pyro_devguide.capture.ir.passes import pruned
 from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Tape, Value, Window
 from pyro_devguide.capture.loops import indexing, linalg, pointwise, reductions  # noqa: F401
+from pyro_devguide.capture.loops.arrangement import LONG
+from pyro_devguide.capture.loops.expressions import REALS
 from pyro_devguide.capture.loops.hoisting import Step, hoist
 from pyro_devguide.capture.loops.rules import RULES, aten, lowers
 from pyro_devguide.capture.loops.statements import NATIVE_TYPES, fresh, seen_through
 from pyro_devguide.capture.loops.writer import Writer
 
 _TAKE_EMPTY_OPERANDS = {aten.cat.default, indexing.concat}
+_SUMS = {aten.sum.default, aten.sum.dim_IntList}
+_ARITHMETIC = {aten.neg.default, *(op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div))}
 
 
 class Lowered(NamedTuple):
@@ -39,9 +43,12 @@ class _Unlowered(Exception):
 
 def lower(tape: Tape, varying: Iterable[Value]) -> Lowered:
     """``varying`` are the inputs that are likely to change from run to run."""
-    out = _Lowering([*varying, *tape.writes])
-    for node in pruned(tape.nodes, [*tape.outputs, *tape.writes.values()]):
-        out.add(node)
+    ends = [*tape.outputs, *tape.writes.values()]
+    out, nodes = _Lowering([*varying, *tape.writes]), pruned(tape.nodes, ends)
+    exact = _exact(nodes, ends)
+    for node in nodes:
+        is_loose = node.op is aten.div.Tensor and node.result not in exact
+        out.add(replace(node, op=_by_reciprocal) if is_loose and _repeats(node) else node)
     outputs = [out.store(fresh(w.shape, w.value.dtype), out.read(w)).value for w in tape.outputs]
     out.varying.update(outputs)  # A caller may change them.
     # Through a copy, in case one input is written with the old contents of another.
@@ -62,6 +69,30 @@ def lower(tape: Tape, varying: Iterable[Value]) -> Lowered:
     used = {window.value for step in live for window in step.operands}
     callees = {value: callee for value, callee in out.callees.items() if value in used}
     return Lowered(*hoist(first, out.varying), writes, outputs, callees)
+
+
+def _exact(nodes: Sequence[Node], ends: Iterable[Window]) -> set[Value]:
+    """The values whose last bit may matter. Others are only terms of long sums."""
+    exact = {window.value for window in ends}
+    for node in reversed(nodes):
+        is_sum = node.op in _SUMS and node.operands[0].size >= LONG * node.result.size
+        if not is_sum and (node.op not in _ARITHMETIC or node.result in exact):
+            exact.update(window.value for window in node.operands)
+    return exact
+
+
+def _repeats(division: Node) -> bool:
+    """Whether many real numbers share each divisor."""
+    operands, result = division.operands, division.result
+    is_real = result.dtype in REALS and all(w.value.dtype is result.dtype for w in operands)
+    return is_real and len(operands) == 2 and LONG * operands[1].value.size <= result.size
+
+
+def _by_reciprocal(out: Writer, dtype: torch.dtype, /, x: Window, divisor: Window) -> Window:
+    return out.map(lambda x, y: x * y, dtype, x=x, y=out.map(lambda y: 1 / y, dtype, y=divisor))
+
+
+lowers(_by_reciprocal)(_by_reciprocal)
 
 
 @lowers(CALL)

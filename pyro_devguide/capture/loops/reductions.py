@@ -200,10 +200,16 @@ def _logsumexp(out: Writer, dtype: Type, /, x: Window, dim: Dims, keepdim: bool 
     dims = _dims(x, dim)
     top = out.reduce("max", dims, identity, dtype, x=x)
     top = out.map(lambda top: where(is_infinite(top), 0, top), dtype, top=top)
-    total = _exponentials(out, dtype, x, dims, top)[2]
-    return _shaped(
-        out.map(lambda total, top: log(total) + top, dtype, total=total, top=top), dims, keepdim
-    )
+    _, terms, total = _exponentials(out, dtype, x, dims, top)
+    result = out.map(lambda total, top: log(total) + top, dtype, total=total, top=top)
+    _note_shares(out, x, result, terms, total)
+    return _shaped(result, dims, keepdim)
+
+
+def _note_shares(out: Writer, x: Window, log_total: Window, terms: Window, total: Window) -> None:
+    """A backward pass will ask for ``exp(x - log_total)``."""
+    share = out.map(lambda total: 1 / total, total.value.dtype, total=total)
+    out.factors[x._replace(detached=False), log_total.expand(x.shape)] = terms, share
 
 
 @lowers(aten._softmax.default)
@@ -218,8 +224,11 @@ def _softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> 
 @lowers(aten._log_softmax.default)
 def _log_softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
     dims = _dims(x, dim)
-    x, _, total = _exponentials(out, dtype, x, dims, out.reduce("max", dims, identity, dtype, x=x))
-    return out.map(lambda x, y: x - y, dtype, x=x, y=out.map(lambda x: log(x), dtype, x=total))
+    top = out.reduce("max", dims, identity, dtype, x=x)
+    x, terms, total = _exponentials(out, dtype, x, dims, top)
+    log_total = out.map(lambda x: log(x), dtype, x=total)
+    _note_shares(out, x, log_total, terms, total)
+    return out.map(lambda x, y: x - y, dtype, x=x, y=log_total)
 
 
 @lowers(aten._softmax_backward_data.default)
@@ -235,7 +244,8 @@ def _log_softmax_gradient(
     out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
 ) -> Window:
     total = out.reduce("+", _dims(y, dim), identity, dtype, x=g)
-    return out.map(lambda y, g, total: g - exp(y) * total, dtype, y=y, g=g, total=total)
+    shares = out.map(lambda y: exp(y), dtype, y=y)
+    return out.map(lambda y, g, total: g - y * total, dtype, y=shares, g=g, total=total)
 
 
 @lowers(aten.log_sigmoid_forward.default)

@@ -18,6 +18,7 @@ _CHUNK = 1 << 18  # Operations. Waking a thread for fewer costs more than it sav
 _MOST_CHUNKS = 64
 _LONG_ROW = 64  # Points of the vector loop. Shorter pieces would be mostly its ends.
 _WORTH_UNROLLING, _UNROLLED = 1 << 13, 4  # Operations in a run, and turns of a pass.
+_STAGED = 8
 
 Reduction = Literal["within a row", "across lanes", "across rows"]
 
@@ -49,6 +50,8 @@ class Schedule(NamedTuple):
         stored: The values that are needed in memory.
         is_tiled: Whether sums in float32 are added to a double now and then.
         in_place: Whether a value is read and written, so that no lane may be run twice.
+        staged: The work from one slow function to the next is done for so many vectors in turn.
+            The processor then overlaps them, where one vector's would wait for each other.
         unrolled: Passes of up to so many turns are written out.
     """
 
@@ -60,6 +63,7 @@ class Schedule(NamedTuple):
     stored: Container[Value]
     is_tiled: bool
     in_place: bool
+    staged: int
     unrolled: int
     work: int
     chunks: Chunks | None
@@ -91,12 +95,13 @@ def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Sc
     passes, arrays = _passes(statements, math.prod(rows))
     if not rows or statements[0].is_sequential:
         work = sum(statement.target.size for statement in statements)
-        return Schedule(rows, 1, 0, passes, arrays, stored, False, False, 0, work, None)
+        return Schedule(rows, 1, 0, passes, arrays, stored, False, False, 1, 0, work, None)
     width = max(4, *(statement.expression.width for statement in statements))
     is_vector = rows[-1] >= SHORTEST_VECTOR and all(
         s.expression.has_vector_form for s in statements
     )
     work = sum(s.target.size * (1 + s.expression.cost) for s in statements)
+    is_slow = any(s.expression.is_slow for s in statements)
     read: set[Value] = set()
     in_place = False
     for statement in statements:
@@ -111,6 +116,7 @@ def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Sc
         stored,
         any(s.expression.dtype is torch.float32 is not s.target.value.dtype for s in statements),
         in_place,
+        _STAGED if is_vector and is_slow and work >= _WORTH_UNROLLING else 1,
         _UNROLLED * (work >= _WORTH_UNROLLING),
         work,
         _chunks(rows, statements, work),

@@ -47,6 +47,9 @@ class Writer:
         self.checks: list[Value] = []  # Targets of statements that can end a run.
         self.bounds: dict[Value, tuple[int, int]] = {}  # Of integers that were clamped.
         self.callees: dict[Value, Any] = {}  # What stands for each function that is called.
+        # For some x and y, the two factors of exp(x - y), which are computed anyway.
+        self.factors: dict[tuple[Window, Window], tuple[Window, Window]] = {}
+        self._differences: dict[Window, tuple[Window, Window]] = {}
         self._numbers: dict[tuple, Window] = {}
         self._packed: dict[tuple, Window] = {}
 
@@ -63,7 +66,19 @@ class Writer:
         expression = cast(expression, result or dtype)
         if expression.op == "operand":
             return reads[expression.args[0]]
-        return self._computed(shape, expression, reads, {})
+        given = [
+            reads[each.args[0]]._replace(detached=False)
+            for each in expression.args
+            if isinstance(each, Expression) and each.op == "operand"
+        ]
+        pair = self._differences.get(given[0]) if expression.op == "exp" and given else None
+        if pair in self.factors:
+            first, second = self.factors[pair]
+            return self.map(lambda x, y: x * y, dtype, x=first, y=second)
+        window = self._computed(shape, expression, reads, {})
+        if expression.op == "-" and len(given) == 2:
+            self._differences[window] = given[0], given[1]
+        return window
 
     def gather(self, starts: Window, offsets: Window) -> Window:
         """The elements that lie ``offsets`` past ``starts``."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from pyro_devguide.capture.ir.tape import Shape, Value, Window, row_major
-from pyro_devguide.capture.loops.expressions import Expression
+from pyro_devguide.capture.loops.expressions import SLOW_FUNCTIONS, Expression
 from pyro_devguide.capture.loops.schedule import Pass, Schedule, reduction_of
 from pyro_devguide.capture.loops.statements import CPU, POSITION, Statement
 from pyro_devguide.capture.render.terms import C_TYPES, SCALAR, Dialect
@@ -51,7 +51,12 @@ class _Printer:
         self._outside: list[list[str]] = [[] for _ in schedule.rows]  # Before each loop.
         self._totals: list[str] = []  # Before the last loop, and after it.
         self._flushes: list[str] = []
-        self._row: list[str] = []
+        self._row: list[str] = []  # Those of the current stage.
+        self._stages = [self._row]
+        self._carried: list[str] = []  # The arrays that outlive a stage.
+        self._homes: dict[str, tuple[list[str], torch.dtype]] = {}  # A name's latest stage.
+        self._has_called = False
+        self._negated: dict[str, str] = {}
         self._lines = self._row  # Those of the current pass.
         self._row_names: dict[object, str] = {}
         self._names = self._row_names
@@ -61,8 +66,7 @@ class _Printer:
     def function(self) -> Function:
         schedule = self._schedule
         for value, length in schedule.arrays.items():
-            self._arrays[value] = name = self._name("t")
-            self._row.append(f"{self._c.type(value.dtype)} {name}[{length}];")
+            self._arrays[value] = self._array(value.dtype, f"[{length}]")
         for each in schedule.passes:
             self._pass(each)
         body, chunk = [*self._first, *self._nest()], []
@@ -84,7 +88,7 @@ class _Printer:
     def _nest(self) -> list[str]:
         schedule, lines = self._schedule, []
         if not self._rows:
-            return self._row
+            return [*self._carried, *self._row]
         for d, size in enumerate(self._rows):
             is_split = schedule.chunks and schedule.chunks.dim == d
             start, end = ("start", "end") if is_split else ("0", self._integer(size))
@@ -95,18 +99,49 @@ class _Printer:
             lines.append(f"for (i64 tile = {start}, stop; tile < {end}; tile = stop) {{")
             lines.append(f"stop = {end} - tile < {2 * _TILE} ? {end} : tile + {_TILE};")
             start, end = "tile", "stop"
-        i, lanes, c = self._last, schedule.lanes, self._c
-        loop = [f"for (i64 {i} = {start}; {i} < {end}; {i}++) {{"]
-        if lanes > 1:
-            # The last vector is moved back to overlap the one before. Only its new lanes are live.
-            flags = c.type(torch.bool)
-            loop = [
-                f"for (i64 next = {start}; next < {end}; next += {lanes}) {{",
-                f"i64 {i} = next + {lanes} > {end} ? {end} - {lanes} : next;",
-                f"{flags} live = *({flags}u *)(dg_live{8 * c.width} + 8 + {i} - next);",
-            ]
         closing = ["}"] * (len(self._rows) - 1 + schedule.is_tiled)
-        return [*lines, *self._totals, *loop, *self._row, "}", *self._flushes, *closing]
+        return [*lines, *self._totals, *self._last_loop(start, end), *self._flushes, *closing]
+
+    def _last_loop(self, start: str, end: str) -> list[str]:
+        i, lanes, flags = self._last, self._c.lanes, self._c.type(torch.bool)
+        if lanes == 1:
+            loop = f"for (i64 {i} = {start}; {i} < {end}; {i}++) {{"
+            return [loop, *self._carried, *self._row, "}"]
+        # The last vector is moved back to overlap the one before. Only its new lanes are live.
+        place = [
+            f"i64 {i} = next + {lanes} > {end} ? {end} - {lanes} : next;",
+            f"{flags} live = *({flags}u *)(dg_live{8 * self._c.width} + 8 + {i} - next);",
+        ]
+        if (vectors := self._schedule.staged) == 1:
+            loop = f"for (i64 next = {start}; next < {end}; next += {lanes}) {{"
+            return [loop, *place, *self._carried, *self._row, "}"]
+        lines = [f"for (i64 at = {start}; at < {end}; at += {vectors * lanes}) {{", *self._carried]
+        loop = f"for (i64 u = 0, next = at; u < {vectors} && next < {end}; u++, next += {lanes}) {{"
+        for stage in filter(None, self._stages):
+            lines += [loop, *place, *stage, "}"]
+        return [*lines, "}"]
+
+    def _end_stage(self) -> None:
+        """Go on in another loop, if this one has called a function whose result comes late."""
+        if self._has_called and self._schedule.staged > 1:
+            self._stages.append([])
+            self._lines = self._row = self._stages[-1]
+        self._has_called = False
+
+    def _here(self, name: str) -> str:
+        """Bring a value from an earlier stage into this one."""
+        stage, dtype = self._homes.get(name, (self._row, None))
+        if stage is not self._row and dtype is not None:
+            place = self._array(dtype)
+            stage.append(f"{place} = {name};")
+            self._row.append(f"{self._c.type(dtype)} {name} = {place};")
+            self._homes[name] = self._row, dtype
+        return name
+
+    def _array(self, dtype: torch.dtype, shape: str = "") -> str:
+        name, vectors = self._name("t"), self._schedule.staged
+        self._carried.append(f"{self._c.type(dtype)} {name}[{vectors}]{shape};")
+        return f"{name}[{'u' if vectors > 1 else 0}]"
 
     def _pass(self, each: Pass) -> None:
         self._lines, self._names = ([], {}) if each.shape else (self._row, self._row_names)
@@ -117,10 +152,11 @@ class _Printer:
             is_unrolled = math.prod(each.shape) <= self._schedule.unrolled
             self._row += [_loops(each.shape, is_unrolled) + "{", *self._lines, "}"]
         self._row += self._after_pass
+        self._end_stage()
 
     def _statement(self, statement: Statement) -> None:
         target, combine = statement.target, statement.combine
-        result = self._evaluate(statement.expression, statement)
+        result = self._here(self._evaluate(statement.expression, statement))
         if statement.kind == "require":
             self._lines.append(f"if (!{result}) return 0;")
         elif statement.kind == "update":
@@ -155,9 +191,22 @@ class _Printer:
             text = self._c.assembled(
                 [f"(&{a})[{b}]" for a, b in zip(starts, offsets, strict=True)], dtype
             )
-        else:
-            text = self._c.operation(expression, [self._evaluate(each, statement) for each in args])
-        return self._known(text) or self._declare(text, text, dtype, self._lines, self._names)
+            return self._known(text) or self._declare(text, text, dtype, self._lines, self._names)
+        names = [self._evaluate(each, statement) for each in args]
+        if op == "abs":  # So log_sigmoid(x) and log_sigmoid(-x) share all but their last step.
+            names = [self._negated.get(names[0], names[0])]
+        text = self._c.operation(expression, names)
+        if name := self._known(text):
+            return name
+        for each in names:
+            self._here(each)
+        name = self._declare(text, text, dtype, self._lines, self._names)
+        if op == "negative":
+            self._negated[name] = names[0]
+        self._has_called |= op in SLOW_FUNCTIONS
+        if self._lines is self._row:
+            self._end_stage()
+        return name
 
     def _load(self, window: Window, inner: int) -> str:
         key, dtype, c = _key(window, inner), window.value.dtype, self._c
@@ -317,6 +366,8 @@ class _Printer:
     ) -> str:
         name = names[key] = self._name("v")
         lines.append(f"{self._c.type(dtype)} {name} = {text};")
+        if lines is self._row:
+            self._homes[name] = lines, dtype
         return name
 
     def _name(self, letter: str) -> str:

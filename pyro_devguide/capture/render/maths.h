@@ -70,16 +70,10 @@ INLINE reals F(copysign)(reals x, reals sign) {
     return (reals)((words)F(abs)(x) | ((words)sign & (words)ALL(-0.0)));
 }
 
-/* With x = n log 2 + r, returns exp(r) - 1 by its series, and gives 2^n as two factors: the whole
-   would overflow before exp(x) does, and cannot be subnormal. */
-INLINE reals F(exp_parts)(reals x, reals *first, reals *second) {
-    x = WHERE(x < PICK(-104, -746), ALL(PICK(-104, -746)), x);
-    x = WHERE(x > PICK(89, 710), ALL(PICK(89, 710)), x);
-    reals shifted = STEP(x, ALL(1.44269504088896340736), WHOLE), n = shifted - WHOLE;
-    reals r = FMA(n, ALL(-LOG_2_REST), FMA(n, ALL(-LOG_2), x)), s = r * r;
-    words half = (words)STEP(n, ALL(0.5), WHOLE);
-    *first = (reals)((half << FRACTION) + (words)ALL(1));
-    *second = (reals)((((words)shifted - half) << FRACTION) + (words)ALL(1));
+/* With x = n log 2 + r, returns exp(r) - 1 by its series. `shifted` has n in its last bits. */
+INLINE reals F(exp_rest)(reals x, reals *shifted) {
+    *shifted = STEP(x, ALL(1.44269504088896340736), WHOLE);
+    reals n = *shifted - WHOLE, r = FMA(n, ALL(-LOG_2_REST), FMA(n, ALL(-LOG_2), x)), s = r * r;
 #if BITS == 32
     reals even = ALL(1 / 720.), odd = ALL(1 / 5040.);
 #else
@@ -90,9 +84,27 @@ INLINE reals F(exp_parts)(reals x, reals *first, reals *second) {
     return FMA(FMA(odd, r, even), s, r);
 }
 
+/* The same for any x, with 2^n as two factors: the whole would overflow before exp(x) does, and
+   cannot be subnormal. */
+INLINE reals F(exp_parts)(reals x, reals *first, reals *second) {
+    x = WHERE(x < PICK(-104, -746), ALL(PICK(-104, -746)), x);
+    x = WHERE(x > PICK(89, 710), ALL(PICK(89, 710)), x);
+    reals shifted, small = F(exp_rest)(x, &shifted);
+    words half = (words)STEP(shifted - WHOLE, ALL(0.5), WHOLE);
+    *first = (reals)((half << FRACTION) + (words)ALL(1));
+    *second = (reals)((((words)shifted - half) << FRACTION) + (words)ALL(1));
+    return small;
+}
+
 SHARED reals F(exp)(reals x) {
-    reals first, second, small = F(exp_parts)(x, &first, &second);
-    return FMA(small, first, first) * second;
+    reals first, second, small;
+    if (ANY(F(abs)(x) > PICK(87, 708))) {
+        small = F(exp_parts)(x, &first, &second);
+        return FMA(small, first, first) * second;
+    }
+    small = F(exp_rest)(x, &second);
+    first = (reals)(((words)second << FRACTION) + (words)ALL(1));
+    return FMA(small, first, first);
 }
 
 SHARED reals F(expm1)(reals x) {
@@ -201,7 +213,8 @@ SHARED reals F(digamma)(reals x) {
 #if BITS == 32
     reals series = ALL(-1 / 240.), steps = (2 * q + 2) / (q * (q + 2));
 #else
-    reals series = STEP(STEP(STEP(ALL(1 / 12.), w, -691 / 32760.), w, 1 / 132.), w, -1 / 240.);
+    reals series = STEP(STEP(ALL(-3617 / 8160.), w, 1 / 12.), w, -691 / 32760.);
+    series = STEP(STEP(series, w, 1 / 132.), w, -1 / 240.);
     reals low = q * (q + 6), high = (q + 10) * (q + 12);
     reals steps = ((2 * q + 6) * high + (2 * q + 22) * low) / (low * high);
 #endif

@@ -60,6 +60,7 @@ class Compilation(ABC):
     cost: float
     cold_cost: float  # With nothing in the compiler's cache.
     is_quick = False  # Whether it costs about as much as the capture did.
+    calls_native_code = False  # Then a replay is compiled in part, and there is less to gain.
 
     @abstractmethod
     def backends(self, tensors: Sequence[Tensor]) -> Iterable[Backend]:

@@ -100,7 +100,7 @@ class Executable:
                     entries.append(start + offset * value.dtype.itemsize)
                 entries += step.integers
             entries.append(0)
-        in_arena = [(place, self.offsets[v]) for v in self.offsets for place in places.pop(v, ())]
+        in_arena = [(place, self.offsets[v]) for v in self.offsets for place in places.get(v, ())]
         self.arena_places, offsets = np.array(in_arena, np.int64).reshape(-1, 2).T
         self.table = Table(np.array(entries, np.int64), {v: np.array(p) for v, p in places.items()})
         self.table.entries[self.arena_places] += offsets

@@ -28,11 +28,12 @@ def covers(tape: Tape) -> bool:
 class NativeCompilation(Compilation):
     """``steady`` has the positions of the inputs that seldom change."""
 
+    is_quick = True
+
     def __init__(self, program: Program, steady: Container[int]) -> None:
         self._tape, self._steady = program.tape, steady
         self.cost = self.cold_cost = native_cost(program.size)
-        # Around a function that is native already, there is less to gain.
-        self.is_quick = not program.calls
+        self.calls_native_code = bool(program.calls)
 
     def backends(self, tensors: Sequence[Tensor]) -> Iterable[Backend]:
         yield Workspace(Executable(self._tape, self._steady))

@@ -1,9 +1,6 @@
 """Every lowered operator agrees with torch, in values and in gradients."""
 
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import scipy.special
@@ -12,8 +9,7 @@ import torch
 from pyro_devguide.capture.loops import lowering, pointwise
 from pyro_devguide.capture.loops import schedule as loops
 from pyro_devguide.capture.loops.rules import RULES
-from pyro_devguide.capture.runtime.program import Program
-from tests.support.native import CASES, NEVER_EMPTY, check, native_for
+from tests.support.native import CASES, NEVER_EMPTY, check, compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:(std|var)... degrees of freedom")
 
@@ -47,7 +43,9 @@ def test_operators_agree_with_torch(kind, group):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4, 20))
-def test_more_seeds(seed):
+def test_more_seeds(seed, monkeypatch):
+    if seed % 8 < 4:  # As if all loops were long.
+        monkeypatch.setattr(loops, "_WORTH_UNROLLING", 0)
     for group in range(GROUPS):
         check_group(group, list(KINDS)[seed % len(KINDS)], seed)
 
@@ -73,21 +71,18 @@ def test_the_cases_reach_every_rule(monkeypatch):
     for seed in range(4):
         with pytest.raises(Lowered):
             check(CASES, seed, torch.float32, only_lower)
-    assert {op for op in RULES if hasattr(op, "_opname")} - reached == set()
+    assert {op for op in RULES if getattr(op, "namespace", None) == "aten"} - reached == set()
     assert pointwise.NAMES - {getattr(op, "_opname", None) for op in reached} == set()
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_loops_that_threads_divide(threads, monkeypatch, set_threads):
     monkeypatch.setattr(loops, "_CHUNK", 64)
+    monkeypatch.setattr(loops, "_WORTH_UNROLLING", 0)
     set_threads(threads)
     names = ["sum", "amax", "logsumexp", "var", "all and any", "max with index", "softmax", "mul"]
     cases = {f"{name} {i}": CASES[name] for name in names for i in range(3)}
     assert "dg_spread(dg_kernel" in check(cases, 0, torch.float64, special=True).executable.source
-
-
-def compiled(function, *tensors, steady=()):
-    return native_for(Program(lambda each: function(*each), tensors).tape, steady)
 
 
 def test_long_sums_keep_their_digits_on_any_number_of_threads(set_threads):
@@ -163,43 +158,8 @@ def test_an_input_of_another_size_is_refused():
         native([torch.ones(3)])
 
 
-SANITISED = """
-import torch
-from pyro_devguide.capture.runtime.program import Program
-from tests.support.native import CASES, NEVER_EMPTY, check
-
-class Apart(Native):
-    def _allocate(self, steps):  # In one arena, an overrun would land unseen in a neighbour.
-        super()._allocate(steps)
-        self._memory.update({v: torch.empty(v.shape, dtype=v.dtype) for v in self._offsets})
-        self._offsets = {}
-
-for seed, kinds in enumerate([{}, {"special": True}, {"special": True}, {"empty": True}]):
-    names = [name for name in CASES if not ("empty" in kinds and name in NEVER_EMPTY)]
-    for group in range(4):
-        dtype = (torch.float32, torch.float64)[seed % 2]
-        check({name: CASES[name] for name in names[group::4]}, 30 + seed, dtype, Apart, **kinds)
-print("clean", flush=True)
-x = torch.ones(64)
-native = Apart(Program(lambda each: [each[0].exp()], [x]).tape, [x])
-native([x])
-native._table[native._places[0]] += 8  # The sanitiser must see this.
-native([x])
-"""
-
-
-@pytest.mark.slow
-def test_under_address_sanitizer(pytestconfig):
-    asked = subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True)
-    if not os.path.isabs(runtime := asked.stdout.strip()):
-        pytest.skip("gcc has no AddressSanitizer")
-    settings = {"CC": "gcc -fsanitize=address", "ASAN_OPTIONS": "detect_leaks=0"}
-    done = subprocess.run(
-        [sys.executable, "-W", "ignore", "-c", SANITISED],
-        env=os.environ | settings | {"LD_PRELOAD": f"{runtime} libstdc++.so.6"},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout.strip() == "clean", done.stderr
-    assert "heap-buffer-overflow" in done.stderr
+def test_a_quotient_is_exact_unless_it_is_only_summed():
+    x, width = 49 * torch.arange(1.0, 1000, dtype=torch.float64), torch.tensor(49.0).double()
+    native = compiled(lambda x, y: [(x / y).floor().sum(), (x.sqrt() / y).sum()], x, width)
+    assert (x * (1 / width)).floor().sum() < native([x, width])[0] == 999 * 500
+    torch.testing.assert_close(native([x, width])[1], (x.sqrt() / width).sum())

@@ -11,7 +11,7 @@ import torch
 
 import pyro_devguide as dg
 from benchmarks import workloads
-from pyro_devguide.capture.runtime import native as backend
+from pyro_devguide.capture.runtime.workspace import Workspace
 from pyro_devguide.svi import BlockSVI
 from tests.support.paths import adam
 
@@ -29,7 +29,7 @@ def native(model, *args, kind=dg.SVI):
 )
 def test_common_models_need_no_call_to_aten(workload):
     model, args = workload()
-    assert native(model, *args)[1].aten_calls == []
+    assert native(model, *args)[1].executable.aten_calls == []
 
 
 def test_a_rare_operator_leaves_the_rest_native():
@@ -37,7 +37,9 @@ def test_a_rare_operator_leaves_the_rest_native():
         z = pyro.sample("z", dist.Normal(torch.zeros(4), 1.0).to_event(1))
         pyro.sample("y", dist.Normal(z.sort().values, 1.0).to_event(1), obs=y)
 
-    assert native(model, torch.arange(4.0))[1].aten_calls == [torch.ops.aten.sort.default]
+    assert native(model, torch.arange(4.0))[1].executable.aten_calls == [
+        torch.ops.aten.sort.default
+    ]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,9 @@ def test_a_rare_operator_leaves_the_rest_native():
 )
 def test_the_source_does_not_grow_with_a_recurrence(workload):
     lengths = (20, 60) if workload is workloads.gru else (200, 600)
-    short, long = (native(model, *args)[1].source for model, args in map(workload, lengths))
+    short, long = (
+        native(model, *args)[1].executable.source for model, args in map(workload, lengths)
+    )
     assert len(long) < 1.3 * len(short)
 
 
@@ -55,8 +59,8 @@ def test_names_and_data_never_reach_the_source():
         z = pyro.sample(name, dist.Normal(0.0, y.item() + 17))
         pyro.sample(f"{name}!", dist.Normal(z, 1.0), obs=y)
 
-    plain = native(model, "z", torch.tensor(3.25))[1].source
-    assert native(model, '*/ }{ "@$\n#error', torch.tensor(-7.5))[1].source == plain
+    plain = native(model, "z", torch.tensor(3.25))[1].executable.source
+    assert native(model, '*/ }{ "@$\n#error', torch.tensor(-7.5))[1].executable.source == plain
 
 
 def test_memory_is_reused_between_large_values():
@@ -111,8 +115,8 @@ def test_a_block_is_one_call_to_c_and_draws_what_a_replay_does(monkeypatch):
         calls.clear()
         return svi.steps(8, args, {}), svi.backend
 
-    calls, single = [], backend.Native.__call__
-    monkeypatch.setattr(backend.Native, "__call__", lambda *args: calls.append(1) or single(*args))
+    calls, single = [], Workspace.__call__
+    monkeypatch.setattr(Workspace, "__call__", lambda *args: calls.append(1) or single(*args))
     compiled, name = block()
     assert name == "native" and not calls
     monkeypatch.setenv("CC", "no-such-compiler")

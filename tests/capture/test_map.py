@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyro_devguide.capture.function import CapturedFunction
-from pyro_devguide.capture.transforms import Pointwise
+from pyro_devguide.capture.transforms import Map
 
 
 @pytest.mark.parametrize("calls_to_come", [0, 10_000])
@@ -15,11 +15,11 @@ def test_compiling_follows_the_calls_to_come_and_later_calls_read_new_data(calls
         return [(scale * (data - point[0]).square()).sum(), point.exp()]
 
     points = torch.randn(7, 3)
-    pointwise = Pointwise(CapturedFunction.record(function, points[0], torch.randn(5)), 5)
+    mapped = Map(CapturedFunction.record(function, points[0], torch.randn(5)))
     for announced in (calls_to_come, 0):
         data = torch.randn(5)
-        found, valid = pointwise.at(points, [data], announced)
+        found, valid = mapped(points, [data], announced)
         expected = torch.vmap(function, (0, None))(points, data)
         torch.testing.assert_close(list(found), expected)
-        assert valid.all() and pointwise.compiled == bool(calls_to_come)
+        assert valid.all() and mapped.can_be_called == bool(calls_to_come)
         scale += 1
