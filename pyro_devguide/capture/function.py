@@ -161,6 +161,16 @@ class CapturedFunction:
         except Exception as error:
             self.obstacle = excuse(error)
 
+    def confirm(self) -> None:
+        """Try the compiled code out again on the present inputs. On a fault, go back to replay."""
+        try:
+            self._checked(self.backend, self._trial(self._run_batched))
+        except BAD_VALUE as error:
+            raise_if_machine_fault(error)
+        except WrongResult as error:
+            self.obstacle, self.compiled = excuse(error), False
+            del self.backend
+
     def _evaluate(self, tensors: Sequence[Tensor]) -> Evaluation:
         """What a run computes. Subclasses add to it."""
         return self.graph(tensors)

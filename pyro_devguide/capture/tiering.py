@@ -92,6 +92,7 @@ def next_audit(runs: int, recorded: int, compiled: bool) -> int:
     """The run at which to check a graph against the model again: soon at first, then seldom."""
     if not runs:
         return 1 + recorded // 1000
-    # An audit takes about as long as one compiled step for each operator that it records.
-    soonest, latest = (recorded - 100) // 4, (2000 + 10 * recorded) * (20 if compiled else 1)
+    # An audit takes about as long as two compiled steps for each operator that it records.
+    soonest = (recorded - 100) * 2 if compiled else (recorded - 100) // 4
+    latest = (2000 + 10 * recorded) * (20 if compiled else 1)
     return runs + min(max(8 * runs, soonest), latest)

@@ -108,6 +108,13 @@ class Map:
             if function.compiled:
                 self.executable = getattr(function.backend, "executable", None)
 
+    def confirm(self, point: Tensor) -> None:
+        """Try native code out again. Near a mode, where terms cancel, a small error shows."""
+        if self.executable is not None:
+            self.function.inputs.tensors[:] = [point.detach().clone(), *self.other_inputs()]
+            self.function.confirm()
+            self.executable = self.executable if self.function.compiled else None
+
     @property
     def can_be_called(self) -> bool:
         """Whether `call` may stand for it, in a graph or with no lock."""

@@ -17,7 +17,7 @@ from pyro_devguide.capture.loops.statements import Statement
 _CHUNK = 1 << 18  # Operations. Waking a thread for fewer costs more than it saves.
 _MOST_CHUNKS = 64
 _LONG_ROW = 64  # Points of the vector loop. Shorter pieces would be mostly its ends.
-_WORTH_UNROLLING, _UNROLLED = 1 << 13, 4  # Operations in a run, and turns of a pass.
+_HOT = 1 << 13  # Operations in a run.
 _STAGED = 8
 
 Reduction = Literal["within a row", "across lanes", "across rows"]
@@ -52,7 +52,7 @@ class Schedule(NamedTuple):
         in_place: Whether a value is read and written, so that no lane may be run twice.
         staged: The work from one slow function to the next is done for so many vectors in turn.
             The processor then overlaps them, where one vector's would wait for each other.
-        unrolled: Passes of up to so many turns are written out.
+        is_hot: Whether it has enough work to be worth a longer compile.
     """
 
     rows: Shape
@@ -64,7 +64,7 @@ class Schedule(NamedTuple):
     is_tiled: bool
     in_place: bool
     staged: int
-    unrolled: int
+    is_hot: bool
     work: int
     chunks: Chunks | None
 
@@ -95,7 +95,7 @@ def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Sc
     passes, arrays = _passes(statements, math.prod(rows))
     if not rows or statements[0].is_sequential:
         work = sum(statement.target.size for statement in statements)
-        return Schedule(rows, 1, 0, passes, arrays, stored, False, False, 1, 0, work, None)
+        return Schedule(rows, 1, 0, passes, arrays, stored, False, False, 1, work >= _HOT, work, None)
     width = max(4, *(statement.expression.width for statement in statements))
     is_vector = rows[-1] >= SHORTEST_VECTOR and all(
         s.expression.has_vector_form for s in statements
@@ -116,8 +116,8 @@ def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Sc
         stored,
         any(s.expression.dtype is torch.float32 is not s.target.value.dtype for s in statements),
         in_place,
-        _STAGED if is_vector and is_slow and work >= _WORTH_UNROLLING else 1,
-        _UNROLLED * (work >= _WORTH_UNROLLING),
+        _STAGED if is_vector and is_slow and work >= _HOT else 1,
+        work >= _HOT,
         work,
         _chunks(rows, statements, work),
     )

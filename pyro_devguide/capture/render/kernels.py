@@ -20,6 +20,7 @@ from pyro_devguide.capture.loops.statements import CPU, POSITION, Statement
 from pyro_devguide.capture.render.terms import C_TYPES, SCALAR, Dialect
 
 _LARGEST_LITERAL = 16
+_UNROLLED = 4  # Turns of a pass.
 _TILE = 1024  # Points, of which each lane adds up its share in float32.
 
 
@@ -81,7 +82,7 @@ class _Printer:
             f"i64 {n} = (i64)a[{i}];" for i, n in enumerate(self._integers.values(), len(head))
         ]
         lines = ["static void @_chunk(void **a, i64 chunk) {", *head, *chunk, "}"] if chunk else []
-        lines += ["DG_KERNEL(@) {", *head, *body, f"return a + {len(head)};", "}\n"]
+        lines += [f"{'DG_LIGHT ' * (not schedule.is_hot)}DG_KERNEL(@) {{", *head, *body, f"return a + {len(head)};", "}\n"]
         operands = list(self._addresses), list(self._integers)
         return Function("\n".join(lines), *operands, self._c, schedule.work, bool(chunk))
 
@@ -149,7 +150,7 @@ class _Printer:
         for statement in each.statements:
             self._statement(statement)
         if each.shape:
-            is_unrolled = math.prod(each.shape) <= self._schedule.unrolled
+            is_unrolled = self._schedule.is_hot and math.prod(each.shape) <= _UNROLLED
             self._row += [_loops(each.shape, is_unrolled) + "{", *self._lines, "}"]
         self._row += self._after_pass
         self._end_stage()

@@ -51,6 +51,14 @@ struct frame {
 #define DG_KERNEL(name) void **name(void **a, const struct frame *frame)
 typedef DG_KERNEL(kernel);
 
+/* For a kernel with little work, which gcc then builds in half the time. Older versions would
+   forget the options of the command line. */
+#if defined(__clang__) || __GNUC__ < 12
+#define DG_LIGHT
+#else
+#define DG_LIGHT __attribute__((optimize("Og", "expensive-optimizations")))
+#endif
+
 /* Returns whether the run came to the null that ends it. */
 int dg_run(void **entry, const struct frame *frame) {
     while (entry && *entry) entry = ((kernel *)*entry)(entry + 1, frame);

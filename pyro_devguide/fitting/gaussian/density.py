@@ -119,6 +119,12 @@ class TrainingDensity(LogDensity):
         if self.data.sharding is None and (slopes := self._slopes()) is not None:
             slopes(self.guesses[:1], (), math.inf)
 
+    def confirm(self, mode: Tensor) -> None:
+        """Give up the native code if it is wrong where that matters most."""
+        if self.data.sharding is None and (slopes := self._slopes()) is not None:
+            slopes.confirm(mode)
+            self._direct = self._direct if slopes.can_be_called else None
+
     def centred(self, points: Tensor) -> Tensor:
         """Points of the model's own coordinates, with each non-centred entry at its middle."""
         if self.coordinates is None:

@@ -106,6 +106,7 @@ class WhitenedTrainer(Trainer):
                 [choose_coordinates(density, search, guesses[:2])[None], guesses[1:]]
             )
         self.findings = explore(search, guesses)
+        density.confirm(gaussian.anchor.loc)
         own = self.model_parameters()
         overfits = self.data.noisy and network_rates(own)  # The search sees only some rows.
         if 0 < sum(p.numel() for p in own.values()) <= DENSE_LIMIT and not overfits:

@@ -45,7 +45,7 @@ def test_operators_agree_with_torch(kind, group):
 @pytest.mark.parametrize("seed", range(4, 20))
 def test_more_seeds(seed, monkeypatch):
     if seed % 8 < 4:  # As if all loops were long.
-        monkeypatch.setattr(loops, "_WORTH_UNROLLING", 0)
+        monkeypatch.setattr(loops, "_HOT", 0)
     for group in range(GROUPS):
         check_group(group, list(KINDS)[seed % len(KINDS)], seed)
 
@@ -78,7 +78,7 @@ def test_the_cases_reach_every_rule(monkeypatch):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_loops_that_threads_divide(threads, monkeypatch, set_threads):
     monkeypatch.setattr(loops, "_CHUNK", 64)
-    monkeypatch.setattr(loops, "_WORTH_UNROLLING", 0)
+    monkeypatch.setattr(loops, "_HOT", 0)
     set_threads(threads)
     names = ["sum", "amax", "logsumexp", "var", "all and any", "max with index", "softmax", "mul"]
     cases = {f"{name} {i}": CASES[name] for name in names for i in range(3)}
