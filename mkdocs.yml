@@ -14,6 +14,7 @@ nav:
   - Benchmarks:
       - benchmarks.md
       - benchmarks/speed.md
+      - benchmarks/gradients.md
       - benchmarks/fit.md
       - benchmarks/reliable.md
       - benchmarks/elbo.md

@@ -95,7 +95,9 @@ def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Sc
     passes, arrays = _passes(statements, math.prod(rows))
     if not rows or statements[0].is_sequential:
         work = sum(statement.target.size for statement in statements)
-        return Schedule(rows, 1, 0, passes, arrays, stored, False, False, 1, work >= _HOT, work, None)
+        return Schedule(
+            rows, 1, 0, passes, arrays, stored, False, False, 1, work >= _HOT, work, None
+        )
     width = max(4, *(statement.expression.width for statement in statements))
     is_vector = rows[-1] >= SHORTEST_VECTOR and all(
         s.expression.has_vector_form for s in statements

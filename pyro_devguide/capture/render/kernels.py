@@ -43,7 +43,8 @@ class _Printer:
     """Collects the lines of one function. Loops over rows count ``i0``, ...; passes ``k0``, ...."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._c = schedule, Dialect(schedule.lanes, schedule.width)
+        self._schedule = schedule
+        self._c = Dialect(schedule.lanes, schedule.width, schedule.is_hot)
         self._rows, self._last = schedule.rows, f"i{len(schedule.rows) - 1}"
         self._addresses: dict[tuple[Value, int], str] = {}
         self._integers: dict[int, str] = {}
@@ -82,7 +83,13 @@ class _Printer:
             f"i64 {n} = (i64)a[{i}];" for i, n in enumerate(self._integers.values(), len(head))
         ]
         lines = ["static void @_chunk(void **a, i64 chunk) {", *head, *chunk, "}"] if chunk else []
-        lines += [f"{'DG_LIGHT ' * (not schedule.is_hot)}DG_KERNEL(@) {{", *head, *body, f"return a + {len(head)};", "}\n"]
+        lines += [
+            f"{'DG_LIGHT ' * (not schedule.is_hot)}DG_KERNEL(@) {{",
+            *head,
+            *body,
+            f"return a + {len(head)};",
+            "}\n",
+        ]
         operands = list(self._addresses), list(self._integers)
         return Function("\n".join(lines), *operands, self._c, schedule.work, bool(chunk))
 

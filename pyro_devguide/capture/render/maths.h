@@ -96,16 +96,20 @@ INLINE reals F(exp_parts)(reals x, reals *first, reals *second) {
     return small;
 }
 
-SHARED reals F(exp)(reals x) {
-    reals first, second, small;
-    if (ANY(F(abs)(x) > PICK(87, 708))) {
-        small = F(exp_parts)(x, &first, &second);
-        return FMA(small, first, first) * second;
-    }
-    small = F(exp_rest)(x, &second);
-    first = (reals)(((words)second << FRACTION) + (words)ALL(1));
-    return FMA(small, first, first);
+SHARED reals F(any_exp)(reals x) {
+    reals first, second, small = F(exp_parts)(x, &first, &second);
+    return FMA(small, first, first) * second;
 }
+
+/* For a hot loop, in which a call would cost as much as this. */
+INLINE reals F(inline_exp)(reals x) {
+    if (ANY(F(abs)(x) > PICK(87, 708))) return F(any_exp)(x);
+    reals shifted, small = F(exp_rest)(x, &shifted);
+    reals power = (reals)(((words)shifted << FRACTION) + (words)ALL(1));
+    return FMA(small, power, power);
+}
+
+SHARED reals F(exp)(reals x) { return F(inline_exp)(x); }
 
 SHARED reals F(expm1)(reals x) {
     reals first, second, small = F(exp_parts)(x, &first, &second), power = first * second;

@@ -39,6 +39,7 @@ class Dialect(NamedTuple):
 
     lanes: int = 1
     width: int = 0
+    is_hot: bool = False
 
     def type(self, dtype: torch.dtype) -> str:
         if self.lanes == 1:
@@ -127,6 +128,7 @@ class Dialect(NamedTuple):
 
     def _call(self, name: str, args: Sequence[str], dtype: torch.dtype) -> str:
         if self.lanes > 1 and name not in SCALAR_FUNCTIONS:
+            name = "inline_exp" if name == "exp" and self.is_hot else name
             return f"dg_{name}_{self.type(dtype)}({', '.join(args)})"
         suffix = "f" * (dtype is torch.float32)
         name = f"dg_{name}" if name in _OURS else f"__builtin_{_BUILT_IN.get(name, name)}{suffix}"
