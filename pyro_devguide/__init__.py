@@ -1,4 +1,4 @@
-"""Compiled variational inference for Pyro, on any device and dtype."""
+"""Compiled inference for Pyro, on any device and dtype."""
 
 from pyro_devguide import infer
 from pyro_devguide._version import __version__ as __version__
@@ -47,6 +47,7 @@ from pyro_devguide.patching import patched
 from pyro_devguide.placement import placed
 from pyro_devguide.posterior.density import LogDensity
 from pyro_devguide.runner.api import load_run
+from pyro_devguide.sampling import HMC, MCMC, NUTS
 from pyro_devguide.svi import (
     SVI,
     CaptureWarning,
@@ -57,6 +58,9 @@ from pyro_devguide.svi import (
 )
 
 __all__ = [
+    "HMC",
+    "MCMC",
+    "NUTS",
     "SVI",
     "AutoCallable",
     "AutoContinuous",

@@ -187,3 +187,12 @@ def clip_args_of(parameter: Tensor, optim: PyroOptim) -> dict:
 def waiting_states(optim: PyroOptim) -> dict:
     """States that were loaded, for parameters that have taken no step since."""
     return optim._state_waiting_to_be_consumed
+
+
+def keep_run(mcmc: Any, samples: dict[str, Tensor], by_chain: list[dict], call: Any) -> None:
+    """Leave an ``MCMC`` as its own ``run`` would, which is also what ArviZ reads."""
+    vars(mcmc).update(_samples=samples, _diagnostics=by_chain, _args=call[0], _kwargs=call[1])
+
+
+def set_step_size(kernel: Any, step_size: float) -> None:
+    kernel._adapter.step_size = step_size

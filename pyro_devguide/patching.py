@@ -24,7 +24,7 @@ _PAIRS = [
 
 @contextmanager
 def patched() -> Iterator[None]:
-    """Within this block, Pyro's ``SVI``, ELBOs, guides and ``Predictive`` are this package's.
+    """Within this block, Pyro's ``SVI``, ELBOs, guides, ``Predictive`` and samplers are ours.
 
     That holds for ``pyro.infer``, and for every module that took them from there, such as
     ``pyro.contrib.forecast``. It is undone on exit, also in modules imported meanwhile. It holds
@@ -77,5 +77,6 @@ def _names_us(module: ModuleType) -> bool:
 
 
 def _implements(module: str) -> bool:
-    inside_pyros = module.startswith("pyro.infer.") and module != "pyro.infer.autoguide"
+    is_offered = module == "pyro.infer.autoguide" or module.startswith("pyro.infer.mcmc")
+    inside_pyros = module.startswith("pyro.infer.") and not is_offered
     return inside_pyros or module.partition(".")[0] == "pyro_devguide"

@@ -109,10 +109,14 @@ class Streams:
     seed: int
     devices: tuple[torch.device, ...] = ()
 
+    def number(self, *position: object) -> int:
+        """A seed of 32 bits."""
+        digest = hashlib.blake2b(repr((self.seed, *position)).encode(), digest_size=4).digest()
+        return int.from_bytes(digest)
+
     @contextmanager
     def __call__(self, *position: object, torch_only: bool = False) -> Iterator[None]:
-        digest = hashlib.blake2b(repr((self.seed, *position)).encode(), digest_size=4).digest()
-        seed = int.from_bytes(digest)
+        seed = self.number(*position)
         host = nullcontext() if torch_only else private_host_rng(seed)
         with private_rng(*self.devices, seed=seed), host:
             yield

@@ -55,6 +55,15 @@ class Thresholds:
     """The same for a log-normal site, whose sd settles slowly though its quantiles are sound.
     Other positive sites have no limit, as a scale often has no finite sd."""
 
+    # When `MCMC` warns. Its length is the user's choice, so it asks less than `reliable` does
+
+    plain_r_hat: float = 1.05
+    """Past this, Stan's interfaces warn."""
+    plain_effective_draws: int = 100
+    """With fewer, R-hat and the effective sample size cannot themselves be trusted."""
+    saturated_share: float = 0.2
+    """Of the trajectories, those that reach the tree depth. A few would have ended there anyway."""
+
     # Modes
 
     mode_share: float = 0.03

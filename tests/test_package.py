@@ -15,8 +15,8 @@ import pyro_devguide as dg
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_devguide"
-LAYERS = ["runner", "fitting", "prediction", "mcmc", "posterior", "data", "svi", "parallel"]
-LAYERS += ["elbo", "guides", "model", "capture", "ops", "placement"]
+LAYERS = ["runner", "sampling", "fitting", "prediction", "mcmc", "posterior", "data", "svi"]
+LAYERS += ["parallel", "elbo", "guides", "model", "capture", "ops", "placement"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -50,7 +50,18 @@ def test_imports_point_down(layer):
 
 @pytest.mark.parametrize(
     "module",
-    ["calls", "errors", "files", "progress", "rng", "shapes", "threads", "thresholds", "_pyro"],
+    [
+        "calls",
+        "errors",
+        "files",
+        "interrupts",
+        "progress",
+        "rng",
+        "shapes",
+        "threads",
+        "thresholds",
+        "_pyro",
+    ],
 )
 def test_shared_modules_import_no_layer(module):
     assert [m for m in imports(PACKAGE / f"{module}.py") if m.startswith("pyro_devguide")] == []

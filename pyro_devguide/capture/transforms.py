@@ -127,9 +127,12 @@ class Map:
     def workspace(self) -> tuple[Workspace, Tensor]:
         """This thread's, and the tensor that holds its point."""
         if not hasattr(self._threads, "own"):
-            point = torch.empty_like(self.function.inputs.tensors[0])
-            self._threads.own = Workspace(self.executable), point  # type: ignore[arg-type]
+            self._threads.own = self.new_workspace()
         return self._threads.own
+
+    def new_workspace(self) -> tuple[Workspace, Tensor]:
+        point = torch.empty_like(self.function.inputs.tensors[0])
+        return Workspace(self.executable), point  # type: ignore[arg-type]
 
     def other_inputs(self, shared: Sequence[Tensor] = ()) -> list[Tensor]:
         """No guards watch the tensors from outside, so their memory is found anew."""

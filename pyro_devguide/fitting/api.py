@@ -12,13 +12,13 @@ import pyro
 import torch
 from pyro.optim import PyroOptim
 
-from pyro_devguide.calls import refuse_keywords
+from pyro_devguide.calls import Call, refuse_keywords
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.fitted import Fitted, check_count
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.ownership import earlier_modules_set_aside
-from pyro_devguide.fitting.procedure import MAX_STEPS, ONLY_OPEN, Callback, Procedure
-from pyro_devguide.fitting.refine import Refine
+from pyro_devguide.fitting.procedure import MAX_STEPS, ONLY_OPEN, Callback, Procedure, Sampled
+from pyro_devguide.fitting.refine import Refine, Steering
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.fitting.validation.refits import Refitter
 from pyro_devguide.parallel import ALONE, Sharding
@@ -43,6 +43,10 @@ def fit(
     steps: int | None = None,
     max_steps: int | None = None,
     refine: Refine = "auto",
+    chains: int | None = None,
+    draws: int | None = None,
+    target_accept: float | None = None,
+    init: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     plate: str | None = None,
     row_args: Collection[int | str] | None = None,
@@ -70,6 +74,10 @@ def fit(
         max_steps: stop here if not converged; 50,000 by default.
         refine: whether to go on from the guide with MCMC. ``"auto"`` does if the checks fail,
             unless the fit has its own ``guide``, ``elbo`` or ``steps``, minibatches or networks.
+        chains: how many to run; 8 by default. This and the next two each imply ``refine=True``.
+        draws: how many the chains are to make in all. By default, enough to pass the checks.
+        target_accept: the acceptance rate to aim at. By default it rises after a divergence.
+        init: values of some latent sites, from which the search for a start sets out first.
         batch_size: give the model this many rows of its arguments at each step.
         plate: the model's plate over those rows, if it has several that could be.
         row_args: the positions or keywords of the arguments that have one entry a row. By default,
@@ -94,7 +102,8 @@ def fit(
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     _check_types(model, guide, elbo, optimizer)
     _check_counts(0, steps=steps, max_steps=max_steps)
-    _check_counts(1, particles=particles, batch_size=batch_size)
+    _check_counts(1, particles=particles, batch_size=batch_size, chains=chains, draws=draws)
+    steering = _steering(Steering(chains, draws, target_accept), refine, init, guide)
     if steps is not None and max_steps is not None:
         raise ValueError("Give steps, which is exact, or max_steps, which is a cap, but not both.")
     if not isinstance(refine, bool) and refine != "auto":
@@ -108,7 +117,7 @@ def fit(
     options = {"guide": guide, "elbo": elbo, "optimizer": optimizer, "particles": particles}
     options |= {"batch_size": batch_size, "plate": plate, "row_args": row_args, "refine": refine}
     labels = copied_labels(coords) or (state or {}).get("coords", {})
-    options |= {"progress": progress, "coords": labels}
+    options |= {"progress": progress, "coords": labels, "init": init}
     procedure = Procedure(
         model=model,
         call=(args, dict(kwargs or {})),
@@ -118,23 +127,42 @@ def fit(
         callbacks=callbacks,
         state=state,
         seed=seed,
+        steering=steering,
         **options,
     )
+    # Chains that have begun carry their own draws and aim.
+    options |= {"refine": True, "chains": chains} if any(steering) else {}
     again = functools.partial(fit, model, *args, kwargs=kwargs, shard=shard, **options)
-    shared_store = pyro.settings.context(module_local_params=False)
+    result = _carried_out(procedure, again)
+    if result.problems:
+        warnings.warn(" ".join(result.problems), FitWarning, stacklevel=2)
+    return result
+
+
+def result_of_chains(
+    model: Callable[..., Any],
+    call: Call,
+    chains: Mapping[str, Any],
+    promoted_from: torch.dtype | None,
+    seed: int,
+) -> FitResult:
+    """Check the ``chains`` that `MCMC` has run as a fit's are, and make a result of them."""
+    sampled = Sampled(chains, promoted_from)
+    procedure = Procedure(model=model, call=call, seed=seed, sampled=sampled)
+    return _carried_out(procedure, functools.partial(fit, model, *call[0], kwargs=call[1]))
+
+
+def _carried_out(procedure: Procedure, again: Callable[..., FitResult]) -> FitResult:
     with (
         exclusively(),
         plain_broadcasting(),
-        shared_store,
+        pyro.settings.context(module_local_params=False),
         earlier_modules_set_aside(),
         torch.enable_grad(),
     ):
         run, posterior, untrained = procedure.carry_out()
         fitted = Fitted(run, posterior, Refitter(procedure.afresh(), untrained))
-        result = FitResult(run, posterior, fitted, labels, functools.partial(_go_on, again))
-    if result.problems:
-        warnings.warn(" ".join(result.problems), FitWarning, stacklevel=2)
-    return result
+        return FitResult(run, posterior, fitted, procedure.coords, functools.partial(_go_on, again))
 
 
 def load_fit(
@@ -164,6 +192,7 @@ def load_fit(
         True
     """
     given = {key: options.get(key) for key in ("steps", "max_steps")}
+    given["steering"] = Steering._make(options.pop(key, None) for key in Steering._fields)
     state = checkpoint.unpack(path) | {ONLY_OPEN: given | {"refine": options.get("refine", "auto")}}
     options |= {"resume": state, "steps": state["step"], "max_steps": None, "progress": False}
     options.pop("shard", None)  # No other rank need be there.
@@ -193,6 +222,20 @@ def _go_on(
     counts = {"steps": steps, "max_steps": max_steps}
     totals = {name: state["step"] + count for name, count in counts.items() if count is not None}
     return again(resume=state, **totals, **options)
+
+
+def _steering(steering: Steering, refine: Refine, init: Any, guide: Any) -> Steering:
+    if (aim := steering.target_accept) is not None and not (isinstance(aim, float) and 0 < aim < 1):
+        raise ValueError(f"target_accept must be between 0 and 1, not {aim!r}.")
+    if refine is False and (given := [k for k, x in steering._asdict().items() if x]):
+        raise ValueError(f"{given[0]} is for MCMC, which refine=False forbids. Leave one out.")
+    if steering.draws is not None and steering.draws < 4 * (chains := steering.chains or 8):
+        raise ValueError(f"draws counts all {chains} chains, and must be at least {4 * chains}.")
+    if init is not None and not isinstance(init, Mapping):
+        raise TypeError(f"init must be a dict of values by site, not {init!r}.")
+    if init and guide is not None:
+        raise ValueError("init is for the default guide. Give yours an init_loc_fn instead.")
+    return steering
 
 
 def _check_types(model: Any, guide: Any, elbo: Any, optimizer: Any) -> None:

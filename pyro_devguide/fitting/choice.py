@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoGuide, init_to_median
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer, is_plain_gaussian
 from pyro_devguide.fitting.loop.parameters import fresh
@@ -19,7 +21,12 @@ from pyro_devguide.posterior.padding import padded
 
 
 def trainer_for(
-    data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool
+    data: Data,
+    guide: Any,
+    elbo: Any,
+    particles: int | None,
+    noncentre: bool,
+    init: Mapping[str, Any] | None,
 ) -> Trainer:
     """Take ``fit``'s options, with ``guide`` a guide, a class of guides or ``None``."""
     make = None
@@ -30,7 +37,7 @@ def trainer_for(
         guide = _no_latent_sites
     if guide is None or is_plain_gaussian(guide):
         data.model = padded(data)
-        return WhitenedTrainer(data, guide, elbo, particles, noncentre)
+        return WhitenedTrainer(data, guide, elbo, particles, noncentre, _strategy(data, init or {}))
 
     # A guide that holds the model must hold the minibatched one, if it sees any rows.
     sees_rows = isinstance(guide, Messenger) or (
@@ -51,6 +58,30 @@ def trainer_for(
     if isinstance(guide, AutoGuide):  # Other guides can share the model's masks.
         data.model = padded(data)
     return GuideTrainer(data, guide, elbo, particles, adapted)
+
+
+def _strategy(data: Data, values: Mapping[str, Any]) -> Program:
+    """An ``init_loc_fn`` that gives these values, and the medians of other sites."""
+    sites, tensors = data.survey.sites, {}
+    for name, value in values.items():
+        if name not in data.survey.names("continuous"):
+            raise ValueError(f"init names {name!r}, which is no continuous latent site.")
+        tensor, shape = sites[name].place.move(torch.as_tensor(value) * 1.0), sites[name].shape
+        try:
+            tensors[name] = tensor.expand(shape)
+        except RuntimeError:
+            raise ValueError(
+                f"init for {name!r} has shape {tuple(tensor.shape)}, and the site {tuple(shape)}."
+            ) from None
+
+    def strategy(site: Any) -> Tensor:
+        if (value := tensors.get(site["name"])) is None:
+            return init_to_median(site)
+        if not site["fn"].support.check(value).all():
+            raise ValueError(f"init for {site['name']!r} is outside {site['fn'].support}.")
+        return value
+
+    return strategy if tensors else init_to_median
 
 
 def _check_sites(data: Data, guide: Any) -> None:

@@ -15,14 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.calls import Program
+from pyro_devguide.calls import Call, Program
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import listed
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer
 from pyro_devguide.fitting.loop.run import Run
-from pyro_devguide.placement.choice import FAULTS
-from pyro_devguide.placement.promotion import InFloat64
+from pyro_devguide.placement.choice import FAULTS, Request, gather, nominate
+from pyro_devguide.placement.place import Place, is_half
+from pyro_devguide.placement.promotion import InFloat64, has_float64
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.fingerprint import fingerprint_draws, log_terms
 from pyro_devguide.posterior.vectorized import rounding_noise
@@ -74,8 +75,7 @@ class Precision:
     def check_chains(self, density: TrainingDensity, points: Tensor, strays: Tensor) -> None:
         """``strays`` are points at which trajectories were lost, and which chains never keep."""
         self._differs = False  # The guide's draws no longer count.
-        some = points[:: max(1, len(points) // _affordable(density))]
-        self._check(partial(self._at_points, density, some, strays), "chains")
+        self._check(partial(self._at_points, density, points, strays), "chains")
 
     def problems(self, sampler: Sampler, others: Sequence[str]) -> list[str]:
         """The problem of a density that rounding spoils, which explains any ``others``."""
@@ -144,18 +144,7 @@ class Precision:
         if density.precise is density:
             self._can_compare = False
             return False
-        points = torch.cat([draws, strays])
-        # A posterior may also be too narrow for the points themselves, so those are unrounded too.
-        within = torch.finfo(points.dtype).eps * (torch.rand_like(points) - 0.5).double()
-        narrow = density.values(points).cpu().double()
-        wide = density.precise.values(points.double() * (1 + within)).cpu()
-        # A poor guide has draws far out in the tails, where no error counts.
-        floor = wide[: len(draws)].median() - 10 - 3 * math.sqrt(density.size)
-        counted = (narrow.maximum(wide) > floor) & (wide > -math.inf)
-        # The model may have noise of its own, which differs between the two.
-        return _matters(narrow[counted], wide[counted]) and narrow.equal(
-            density.values(points).cpu().double()
-        )
+        return differs_in_float64(density, draws, strays)
 
     def _at_draws(self, sampler: Sampler) -> bool:
         draws = sampler.few_draws(4 * fingerprint_draws(self.data))
@@ -167,6 +156,32 @@ class Precision:
         return _matters(narrow, total(InFloat64()(sampler.data.model))) and narrow.equal(
             total(seed=1)
         )
+
+
+def place_for_float64(model: Program, call: Call) -> Place | None:
+    """Where a model that fails would run, if it could be tried there in float64."""
+    place = nominate(gather(model, *call), Request()).candidates[0].place
+    return place if has_float64(place.device) and not is_half(place.dtype) else None
+
+
+@torch.no_grad()
+def differs_in_float64(density: TrainingDensity, draws: Tensor, strays: Tensor) -> bool:
+    """Whether rounding matters at some of the ``draws``, or at ``strays`` that are as likely."""
+    if density.precise is density:
+        return False
+    draws = draws[:: max(1, len(draws) // _affordable(density))]
+    points = torch.cat([draws, strays])
+    # A posterior may also be too narrow for the points themselves, so those are unrounded too.
+    within = torch.finfo(points.dtype).eps * (torch.rand_like(points) - 0.5).double()
+    narrow = density.values(points).cpu().double()
+    wide = density.precise.values(points.double() * (1 + within)).cpu()
+    # A poor guide has draws far out in the tails, where no error counts.
+    floor = wide[: len(draws)].median() - 10 - 3 * math.sqrt(density.size)
+    counted = (narrow.maximum(wide) > floor) & (wide > -math.inf)
+    # The model may have noise of its own, which differs between the two.
+    return _matters(narrow[counted], wide[counted]) and narrow.equal(
+        density.values(points).cpu().double()
+    )
 
 
 def _affordable(density: TrainingDensity) -> int:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +19,11 @@ from pyro_devguide.fitting.loop.progress import progress_bar
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.fitting.ownership import Snapshot
-from pyro_devguide.fitting.precision import NeedsFloat64, Precision
-from pyro_devguide.fitting.refine import Posterior, Refine, Refinement
+from pyro_devguide.fitting.precision import NeedsFloat64, Precision, place_for_float64
+from pyro_devguide.fitting.refine import Posterior, Refine, Refinement, Steering
+from pyro_devguide.interrupts import deferring_ctrl_c
 from pyro_devguide.parallel import ALONE, Sharding
-from pyro_devguide.placement.choice import Request, gather, nominate
-from pyro_devguide.placement.place import is_half
-from pyro_devguide.placement.promotion import InFloat64, has_float64
+from pyro_devguide.placement.promotion import InFloat64
 from pyro_devguide.posterior.labels import check_labels
 from pyro_devguide.posterior.tables import Labels
 from pyro_devguide.rng import Streams
@@ -46,36 +43,52 @@ class Outcome(NamedTuple):
     untrained: Snapshot
 
 
+class Sampled(NamedTuple):
+    """The state of finished chains, and the dtype of their draws if they ran in float64."""
+
+    chains: Mapping[str, Any]
+    promoted_from: torch.dtype | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Procedure:
-    """The arguments of a `fit`, once they have been checked. ``state`` is what it resumes."""
+    """The arguments of a `fit`, once they have been checked.
+
+    ``state`` is what it resumes, and ``sampled`` has chains that ran elsewhere, to be checked only.
+    """
 
     model: Program
     call: Call
-    guide: Any
-    elbo: Any
-    optimizer: PyroOptim | None
-    particles: int | None
-    steps: int | None
-    max_steps: int | None
-    refine: Refine
-    batch_size: int | None
-    plate: str | None
-    row_args: Collection[Key] | None
-    sharding: Sharding | None
-    callbacks: Sequence[Callback]
-    state: Mapping[str, Any] | None
     seed: int
-    progress: bool | None
-    coords: Labels
+    guide: Any = None
+    elbo: Any = None
+    optimizer: PyroOptim | None = None
+    particles: int | None = None
+    steps: int | None = None
+    max_steps: int | None = None
+    refine: Refine = "auto"
+    steering: Steering = field(default_factory=Steering)
+    init: Mapping[str, Any] | None = None
+    batch_size: int | None = None
+    plate: str | None = None
+    row_args: Collection[Key] | None = None
+    sharding: Sharding | None = None
+    callbacks: Sequence[Callback] = ()
+    state: Mapping[str, Any] | None = None
+    sampled: Sampled | None = None
+    progress: bool | None = False
+    coords: Labels = field(default_factory=dict)
 
     def afresh(self) -> Procedure:
         """The same fit from its start, in silence and in one process."""
         given = (self.state or {}).get(ONLY_OPEN, {})
-        return replace(self, state=None, sharding=None, callbacks=(), progress=False, **given)
+        quiet = replace(self, sharding=None, callbacks=(), progress=False)
+        return replace(quiet, state=None, sampled=None, **given)
 
     def carry_out(self) -> Outcome:
         state = self.state
+        if self.sampled is not None:
+            return self._attempt(None, self.sampled.promoted_from)
         if state is not None and "promoted_from" in state:
             return self._attempt(state, getattr(torch, state["promoted_from"]))
         try:
@@ -90,7 +103,7 @@ class Procedure:
     @property
     def _only_opens(self) -> bool:
         """Whether a saved fit is to be shown as it is, and so cannot start again."""
-        return self.state is not None and ONLY_OPEN in self.state
+        return self.sampled is not None or ONLY_OPEN in (self.state or ())
 
     def _attempt(
         self, state: Mapping[str, Any] | None, promoted_from: torch.dtype | None
@@ -124,7 +137,8 @@ class Procedure:
         # A fit that release 0.1 began goes on in the model's own coordinates.
         noncentre = state is None or state["trainer"].get("noncentre", False)
         with streams("guide"), (self.sharding.team if self.sharding else ALONE).together():
-            return trainer_for(data, self.guide, self.elbo, self.particles, noncentre), streams
+            options = self.guide, self.elbo, self.particles, noncentre, self.init
+            return trainer_for(data, *options), streams
 
     def _resume(self, run: Run, state: Mapping[str, Any]) -> bool:
         """Load a state. Returns whether the model or data have changed, so it is only a start."""
@@ -141,10 +155,13 @@ class Procedure:
 
     def _complete(self, run: Run, is_new: bool, precision: Precision) -> Posterior:
         own = [name for name in ("guide", "elbo", "steps") if getattr(self, name) is not None]
-        refinement = Refinement(run, self.refine, own, precision)
         limit = next(
             count for count in (self.steps, self.max_steps, MAX_STEPS) if count is not None
         )
+        if self.sampled is not None:  # The guide only searches for modes, and trains no parameter.
+            own, limit, run.abandoned, run.saved_chains = ["steps"], 0, True, self.sampled.chains
+            is_new = not run.trainer.model_parameters()
+        refinement = Refinement(run, self.refine, self.steering, own, precision)
         with progress_bar(self.progress if run.team.leads else False, run.step, self.steps) as show:
             callbacks = [show, *self.callbacks]
             with _stopping_on_ctrl_c(run):
@@ -161,32 +178,12 @@ class Procedure:
         try:
             yield
         except INVALID as fault:
-            place = nominate(gather(self.model, *self.call), Request()).candidates[0].place
-            is_possible = has_float64(place.device) and not is_half(place.dtype)
-            if is_due() and is_possible and self.sharding is None:  # Ranks may fail differently.
+            place = place_for_float64(self.model, self.call)
+            if is_due() and place and self.sharding is None:  # Ranks may fail differently.
                 raise NeedsFloat64(place.dtype, fault) from None
             raise
 
 
-@contextmanager
-def _stopping_on_ctrl_c(run: Run) -> Iterator[None]:
-    """Ctrl-C ends the run after its block, where the state is whole; a second one, at once."""
-
-    def handle(number: int, frame: object) -> None:
-        if run.stopped:
-            raise KeyboardInterrupt
-        run.stop()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    ours = in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if ours:
-        signal.signal(signal.SIGINT, handle)
-    try:
-        yield
-    except KeyboardInterrupt:
-        if run.team.size > 1:  # The ranks are now out of step.
-            raise
-        run.stop()
-    finally:
-        if ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+def _stopping_on_ctrl_c(run: Run) -> AbstractContextManager:
+    """After a second Ctrl-C, ranks would be out of step."""
+    return deferring_ctrl_c(run.stop, raises=run.team.size > 1)

@@ -25,7 +25,7 @@ from pyro_devguide.fitting.gaussian.start import Search
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.precision import Precision
-from pyro_devguide.mcmc import Chains, Target
+from pyro_devguide.mcmc import SupervisedChains, Target
 from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.parallel import ALONE
 from pyro_devguide.placement.choice import Request
@@ -39,6 +39,14 @@ Refine = bool | Literal["auto"]
 _LARGEST_UNASKED = 2**20  # numbers in a run of the model
 _FIRST_POINTS = 128
 _UNSAMPLED = "The fit was stopped before its chains had any draws. Resume it to finish."
+
+
+class Steering(NamedTuple):
+    """What the user has asked of the chains. Any of it is also a call for them."""
+
+    chains: int | None = None
+    draws: int | None = None
+    target_accept: float | None = None
 
 
 class Posterior(NamedTuple):
@@ -63,10 +71,22 @@ class Refinement:
     """
 
     def __init__(
-        self, run: Run, refine: Refine, own: Collection[str], precision: Precision
+        self,
+        run: Run,
+        refine: Refine,
+        steering: Steering,
+        own: Collection[str],
+        precision: Precision,
     ) -> None:
-        self.run, self.trainer, self.forced = run, run.trainer, refine is True
-        self.precision = precision
+        self.run, self.trainer, self.forced = run, run.trainer, refine is True or any(steering)
+        self.precision, self.steering = precision, steering
+        saved = run.saved_chains
+        # Chains of `MCMC` may be in the model's own coordinates.
+        self._is_centred = saved is not None and not saved["coordinates"]
+        if saved is not None and steering.chains not in (None, len(saved["position"])):
+            raise ValueError(
+                f"chains={steering.chains}, but the fit to resume has {len(saved['position'])}."
+            )
         if refine is False:
             run.saved_chains = None
         self._first_step = run.step
@@ -77,7 +97,8 @@ class Refinement:
         asked = self.forced or unfinished or (refine == "auto" and modest and not own)
         self._may_search = modest and _obstacle(self.trainer.data) is None
         if self.forced and self.obstacle is not None:
-            raise ValueError(f"refine=True cannot work here: {self.obstacle}.")
+            option = next((k for k, x in steering._asdict().items() if x), "refine=True")
+            raise ValueError(f"{option} cannot work here: {self.obstacle}.")
         self.may_sample = asked and self.obstacle is None
         # Chains take the model's own parameters as they are, so those must converge.
         run.may_abandon = self.may_sample and not own and not self.trainer.model_parameters()
@@ -100,11 +121,13 @@ class Refinement:
         with self.run.streams("density"):
             data.model = data.user_model
             data.model = padded(data)
-            return TrainingDensity(data, Request(), init_to_median, noncentre=True)
+            return TrainingDensity(data, Request(), init_to_median, not self._is_centred)
 
     @property
     def _shares_density(self) -> bool:
-        return isinstance(self.trainer, WhitenedTrainer) and self.trainer.may_noncentre
+        trainer = self.trainer
+        suits = isinstance(trainer, WhitenedTrainer) and trainer.may_noncentre
+        return suits and not (self._is_centred and trainer.is_noncentred)  # type: ignore[attr-defined]
 
     def conclude(
         self, callbacks: Sequence[Callable[[Run], object]], stoppable: AbstractContextManager
@@ -125,7 +148,7 @@ class Refinement:
             return of_guide._replace(problems=self._explained(sampler, problems))
 
         landscape = self._landscape(sampler, diagnosis, for_chains=True)
-        chains = Chains(Target(self.density), run.streams)
+        chains = SupervisedChains(Target(self.density), run.streams, self.steering.chains)
         if saved is not None:
             chains.load_state_dict(saved)
             if not (run.is_recognised or chains.fit_the_density()):
@@ -138,7 +161,9 @@ class Refinement:
                 with run.streams("first points"):
                     self._start(chains, sampler, landscape and landscape.jumps(diagnosis.draws))  # type: ignore[arg-type]
             if due:
-                chains.renew()
+                if self.steering.target_accept:
+                    chains.aim_at(self.steering.target_accept)
+                chains.ask_for(self.steering.draws) if self.steering.draws else chains.renew()
                 run.sample(callbacks, chains)
         if not chains.count:
             return of_guide._replace(problems=(_UNSAMPLED,), converged=False)
@@ -201,7 +226,7 @@ class Refinement:
             self._landscapes[id(findings)] = Landscape.of(*found, watched_owners(trainer.data))
         return self._landscapes[id(findings)]
 
-    def _start(self, chains: Chains, sampler: Sampler, modes: Modes | None) -> None:
+    def _start(self, chains: SupervisedChains, sampler: Sampler, modes: Modes | None) -> None:
         density = self.density
         gaussian = self.trainer.gaussian if self._shares_density else self._search(sampler)[0]  # type: ignore[attr-defined]
         with torch.no_grad():
@@ -216,7 +241,7 @@ class Refinement:
             self.run.fail()
         if modes is None:  # A guide's outliers would mislead the metric, and take long to leave.
             usable &= values >= values[usable].quantile(0.2, interpolation="lower")
-        chains.start(points[usable], gradients[usable], modes)
+        chains.start_from(points[usable], gradients[usable], modes)
 
     def _search(self, sampler: Sampler) -> tuple[Gaussian, Findings]:
         """A Gaussian in the chains' coordinates, searched for from a draw of another guide."""

@@ -359,7 +359,10 @@ class FitResult:
     def resume(
         self, *, steps: int | None = None, max_steps: int | None = None, **options: Any
     ) -> FitResult:
-        """Train on: for exactly ``steps`` more, or until converged, within ``max_steps`` more."""
+        """Train on: for exactly ``steps`` more, or until converged, within ``max_steps`` more.
+
+        ``options`` are `fit`'s. With ``draws``, chains sample on until there are so many in all.
+        """
         fitted = self._fitted
         with exclusively():
             with fitted.parameters.values():

@@ -8,7 +8,8 @@ from pyro.infer import *  # noqa: F403
 
 from pyro_devguide.elbo import Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
 from pyro_devguide.guides import Predictive
-from pyro_devguide.infer import autoguide
+from pyro_devguide.infer import autoguide, mcmc
+from pyro_devguide.sampling import HMC, MCMC, NUTS  # type: ignore[assignment]
 from pyro_devguide.svi import (  # type: ignore[assignment]
     SVI,
     JitTrace_ELBO,
@@ -27,8 +28,8 @@ _replaced = {
     if getattr(theirs, name) is not ours[name]
 }
 for _name, _module in list(sys.modules.items()):
-    if _name.startswith("pyro.infer.") and _name not in {*_replaced, "pyro.infer.autoguide"}:
-        sys.modules[_name.replace("pyro", "pyro_devguide", 1)] = _module
+    if _name.startswith("pyro.infer.") and _name not in _replaced:
+        sys.modules.setdefault(_name.replace("pyro", "pyro_devguide", 1), _module)
 
 
 def __getattr__(name: str) -> object:

@@ -6,6 +6,7 @@ modes in proportion to their mass, whatever error the estimates of that mass hav
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,15 @@ class Modes(NamedTuple):
         """Each point less the centre of the mode that it belongs to."""
         rows = points.reshape(-1, points.shape[-1])
         return (rows - self.centres[self._nearest(rows)[0]]).view(points.shape)
+
+    def jump(self, points: Tensor, value_and_grad: Callable) -> Tensor:
+        """Offer each row a move to another mode, and return where they all are then."""
+        proposed, log_jacobian = self.propose(points)
+        values, gradients = value_and_grad(torch.cat([points, proposed]))
+        here, there = values.to(points).chunk(2)
+        accepted = torch.rand_like(here).log() < there - here + log_jacobian
+        accepted &= gradients[len(points) :].isfinite().all(1)
+        return torch.where(accepted[:, None], proposed, points)
 
     def propose(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """For each row, a point in another mode, and the log Jacobian of the move.

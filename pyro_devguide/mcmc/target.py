@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,7 @@ from pyro_devguide.thresholds import THRESHOLDS
 
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction
-    from pyro_devguide.capture.transforms import Repeat, Update
+    from pyro_devguide.capture.transforms import Map, Update
 
 
 class Target:
@@ -31,7 +30,8 @@ class Target:
     def __init__(self, density: LogDensity) -> None:
         self.density, self.unpacker, self.survey = density, density._unpacker, density._data.survey
         self.names = self.survey.names("continuous")
-        self._sites = Vectorized(self._sites_at, independent=True)
+        recordable = density._runs.recordable
+        self._sites = Vectorized(self._sites_at, independent=True, recordable=recordable)
 
     def obstacle(self) -> str | None:
         """Why chains cannot run on this density."""
@@ -44,14 +44,46 @@ class Target:
             return "half precision is too coarse for chains. Use float32"
         return None
 
-    def iteration(self, update: Update, state: Sequence[Tensor]) -> Repeat:
-        """Capture a sampler's step with the density in it. The state begins with the points."""
-        from pyro_devguide.capture.transforms import Repeat
+    def why_eager(self) -> str | None:
+        """Why each gradient takes a run of the model in Python, if it does."""
+        if (function := self._function()) is None:
+            return self.density._runs.obstacle
+        return (
+            "the model draws random numbers outside its sites" * bool(function.inputs.noise_size)
+            or None
+        )
 
-        if (slopes := self.density._slopes()) is None:
-            raise ValueError(f"Chains cannot run here: {self.obstacle()}.")
-        slopes(state[0], (), math.inf)
-        return Repeat(slopes, update, state)
+    def compiled(self, point: Tensor) -> Map | str:
+        """The value and gradient as code that C can call, or else why they are not that.
+
+        The code is tried out at ``point``, which must have a density.
+        """
+        if (why := self.why_eager()) or (slopes := self.density._slopes()) is None:
+            return why or "the data come in parts"
+        slopes.compile(point)
+        if (code := slopes.executable) is None:
+            return slopes.function.obstacle or "its dtype has no native code"
+        return f"{code.aten_calls[0]} has no native code" if code.aten_calls else slopes
+
+    def iteration(self, update: Update, state: Sequence[Tensor]) -> Callable[[int], Tensor]:
+        """Repeats a sampler's step so many times, and tells whether no operator refused a value.
+
+        It is captured with the density in it, if that can be. The state begins with the points.
+        """
+        if not self.why_eager() and (slopes := self.density._slopes()) is not None:
+            from pyro_devguide.capture.transforms import Repeat
+
+            return Repeat(slopes, update, state).advance
+
+        def advance(count: int) -> Tensor:
+            for _ in range(count):
+                for old, new in zip(
+                    state, update(self.density.value_and_grad, state), strict=False
+                ):
+                    old.copy_(new)
+            return state[0].new_ones((), dtype=torch.bool)
+
+        return advance
 
     @torch.no_grad()
     def sites(self, points: Tensor) -> Values:

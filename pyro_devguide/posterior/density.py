@@ -19,6 +19,7 @@ from torch import Tensor
 from pyro_devguide import _pyro
 from pyro_devguide.calls import Call, Program
 from pyro_devguide.capture.guards.reachable import guards_for
+from pyro_devguide.capture.guards.watch import Guards
 from pyro_devguide.capture.record import frames
 from pyro_devguide.data.sources import Data, Part, data_of
 from pyro_devguide.errors import INVALID, CaptureWarning
@@ -183,14 +184,17 @@ class LogDensity:
                 raise ValueError("The model has no continuous latent site, so it has no vector.")
             data.model = padded(data)
             self._lay_out(data, Request(), init_to_median)
-            roots = {"the model": model, "an argument": (*call[0], *call[1].values())}
-            parameters = partial(_identities, list(data.survey.parameters))
-            self._guards, effect = guards_for(roots, self._check_structure, parameters)
+            self._guards, effect = self._watch(model, call, self._check_structure)
         self._captures += 1
         if effect or self._captures > _MOST_CAPTURES:
             self._runs.give_up(effect or "what the model reads keeps changing")
         with suppress(*INVALID):  # Then the first point that raises no error is recorded.
             self._runs.prepare([self._unpacker.start()], next(iter(self._parts())).tensors)
+
+    def _watch(self, model: Program, call: Call, run: Callable) -> tuple[Guards, str | None]:
+        """Guards on the Python state that the model can reach, and any side effect of ``run``."""
+        roots = {"the model": model, "an argument": (*call[0], *call[1].values())}
+        return guards_for(roots, run, partial(_identities, list(self._data.survey.parameters)))
 
     def _lay_out(self, data: Data, request: Request, init: Program) -> None:
         self._data, self._elbo = data, default_elbo(data.survey)

@@ -37,8 +37,8 @@ class Unpacker(Noncentred):
     posterior: Callable[[], Any] | None = None
 
     @classmethod
-    def of(cls, data: Data, request: Request, init: Program) -> Unpacker:
-        """``init`` is an ``init_loc_fn`` for `start`, if the model runs with it."""
+    def of(cls, data: Data, request: Request, init: Program, strict: bool = False) -> Unpacker:
+        """``init`` is `start`'s ``init_loc_fn``, if ``strict`` or the model runs with it."""
 
         def tolerant(site: Any) -> Tensor:
             try:
@@ -51,7 +51,7 @@ class Unpacker(Noncentred):
                 unpacker = cls(data.model, tolerant, device=request.device, dtype=request.dtype)
                 return unpacker.initialize(*data.call[0], **data.call[1])
         except INVALID:
-            if init is data.survey.init:
+            if strict or init is data.survey.init:
                 raise
         return cls.of(data, request, data.survey.init)
 

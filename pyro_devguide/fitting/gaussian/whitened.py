@@ -28,6 +28,7 @@ from pyro_devguide.fitting.loop.trainer import STEP_ELEMENTS, Trainer, choosing_
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior import noncentred
 from pyro_devguide.posterior.draws import Sampler
+from pyro_devguide.posterior.unpacker import Unpacker
 from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, chunks
 from pyro_devguide.rng import Streams
 
@@ -55,10 +56,17 @@ class WhitenedTrainer(Trainer):
     _has_one_vector = True
 
     def __init__(
-        self, data: Data, guide: Any, elbo: Any, particles: int | None, noncentre: bool
+        self,
+        data: Data,
+        guide: Any,
+        elbo: Any,
+        particles: int | None,
+        noncentre: bool,
+        init: Program,
     ) -> None:
         self.data, self.unbatched = data, data.unbatched()
-        init = autoguide.init_to_median
+        if init is not autoguide.init_to_median:  # A density would pass over a fault in it.
+            Unpacker.of(data, Request(), init, strict=True)
         if guide is not None:
             initialise(guide, self.unbatched)
             init = autoguide.init_to_value(values=guide.median(*data.call[0], **data.call[1]))

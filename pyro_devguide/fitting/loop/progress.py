@@ -20,13 +20,13 @@ def progress_bar(
             if bar.disable:
                 return
             if (chains := run.chains) is not None:
-                stage = "tuning" if chains.plan.windows else f"{chains.count} draws a chain"
+                stage = "tuning" if chains.tuning.windows else f"{chains.count} draws a chain"
                 if bar.unit != " transitions":
                     bar.unit, bar.total = " transitions", None
                     bar.reset()
                     bar.set_description("sample")
                 bar.set_postfix_str(stage, refresh=False)
-                bar.update(chains.plan.transitions - bar.n)
+                bar.update(chains.transitions - bar.n)
             else:
                 bar.set_postfix_str(f"loss {run.checked_loss:.6g}", refresh=False)
                 bar.update(run.step - bar.n)

@@ -17,7 +17,7 @@ from pyro_devguide.fitting.loop.monitor import Monitor
 from pyro_devguide.fitting.loop.optimiser import Optimiser
 from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule, Verdict
 from pyro_devguide.fitting.loop.trainer import Trainer
-from pyro_devguide.mcmc import Chains
+from pyro_devguide.mcmc import SupervisedChains
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.posterior.fingerprint import Fingerprint, fingerprint_draws
 from pyro_devguide.rng import Streams
@@ -67,7 +67,7 @@ class Run:
         self.may_abandon = False
         """Whether chains will take over from a guide that cannot pass its checks."""
         self.abandoned = False
-        self.chains: Chains | None = None
+        self.chains: SupervisedChains | None = None
         """The chains, once training is over and they run."""
         self.saved_chains: Mapping[str, Any] | None = None
         self._trained: dict[str, Any] | None = None
@@ -119,7 +119,9 @@ class Run:
                 for callback in callbacks:
                     callback(self)
 
-    def sample(self, callbacks: Sequence[Callable[[Run], object]], chains: Chains) -> None:
+    def sample(
+        self, callbacks: Sequence[Callable[[Run], object]], chains: SupervisedChains
+    ) -> None:
         """Advance the chains until they have finished."""
         self.chains = chains
         while not (self.stopped or chains.plan.finished):
