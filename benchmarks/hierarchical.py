@@ -26,8 +26,9 @@ from numpyro.infer.reparam import LocScaleReparam
 
 import pyro_devguide as dg
 from benchmarks.timing import Figure, report
-from pyro_devguide.mcmc.mixing import LEAST_ESS
+from pyro_devguide.thresholds import THRESHOLDS
 
+LEAST_ESS = THRESHOLDS.effective_draws
 WARM_UP, DRAWS = 1000, (500, 1000, 2000, 4000, 8000, 16_000)
 
 

@@ -66,12 +66,13 @@ def _strategy(data: Data, values: Mapping[str, Any]) -> Program:
     for name, value in values.items():
         if name not in data.survey.names("continuous"):
             raise ValueError(f"init names {name!r}, which is no continuous latent site.")
-        tensor, shape = sites[name].place.move(torch.as_tensor(value) * 1.0), sites[name].shape
+        place, shape = sites[name].place, sites[name].shape
         try:
+            tensor = torch.as_tensor(value, dtype=place.dtype, device=place.device)
             tensors[name] = tensor.expand(shape)
-        except RuntimeError:
+        except (RuntimeError, TypeError, ValueError):
             raise ValueError(
-                f"init for {name!r} has shape {tuple(tensor.shape)}, and the site {tuple(shape)}."
+                f"init for {name!r} must be a number, or numbers of shape {tuple(shape)}."
             ) from None
 
     def strategy(site: Any) -> Tensor:

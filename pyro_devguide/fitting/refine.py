@@ -17,7 +17,7 @@ from pyro_devguide.fitting.as_fitted import ChangedError
 from pyro_devguide.fitting.checks.chains import chain_problems
 from pyro_devguide.fitting.checks.guide import Diagnosis, diagnose
 from pyro_devguide.fitting.checks.modes import Landscape
-from pyro_devguide.fitting.gaussian import centring
+from pyro_devguide.fitting.gaussian import centring, coupling
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Gaussian
 from pyro_devguide.fitting.gaussian.modes import Findings, explore, weigh_peaks
@@ -231,6 +231,10 @@ class Refinement:
         gaussian = self.trainer.gaussian if self._shares_density else self._search(sampler)[0]  # type: ignore[attr-defined]
         with torch.no_grad():
             points = gaussian.draw(gaussian.noise(_FIRST_POINTS))[0]
+        # Collinear coefficients make modes of their own, which coupling joins up.
+        may_couple = modes is not None and density.coordinates is not None
+        if may_couple and any(coupling.in_need(density, points.mean(0), points.std(0))):
+            modes = None
         if modes is not None:  # Chains start in each, so that R-hat can object if jumps fail.
             points = modes.draw(_FIRST_POINTS)
         elif density.coordinates is not None:

@@ -42,6 +42,7 @@ class Chains:
     """Chains that `start` or `load_state_dict` puts in place.
 
     Attributes:
+        share_a_mode: Whether that is known, so that their distances tell of its width.
         position: A row for each chain.
         transitions: How many each chain has taken, and ``steps`` its leapfrog steps on average.
         modes: Those between which the chains jump, if any.
@@ -51,6 +52,7 @@ class Chains:
         latest: What the last block showed.
     """
 
+    share_a_mode = False
     position: Tensor
     metric: Metric
     tuning: Tuning
@@ -245,7 +247,7 @@ class Chains:
         if len(self.tuning.windows) > 1:
             spread, slopes = self._deviations(points), gradients.cpu().double()
             if self.settings.adapts_metric:
-                slopes = slopes - slopes.mean(0) * (self.modes is None)
+                slopes = slopes if self.share_a_mode else slopes - slopes.mean(0)
                 found = spread.flatten(0, 1), slopes.flatten(0, 1), self.settings.dense_blocks
                 self.metric = fit_metric(*found, previous=self.metric).to(self.position)
             self.tuning.duration = self._duration(spread)
@@ -255,9 +257,9 @@ class Chains:
     def _deviations(self, points: Tensor) -> Tensor:
         """A trajectory stays in its mode, so the metric must not span the gaps between them."""
         points = points.cpu().double()
-        if self.modes is None:
-            return points - points.mean(0)
-        return self.modes.to(points).deviations(points)
+        if self.modes is not None:
+            return self.modes.to(points).deviations(points)
+        return points if self.share_a_mode else points - points.mean(0)
 
     def _duration(self, deviations: Tensor) -> float:
         whitened = self.metric.to(deviations).whiten(deviations)

@@ -24,10 +24,11 @@ from pyro_devguide.thresholds import THRESHOLDS
 if TYPE_CHECKING:
     from pyro_devguide.capture.transforms import Map
 
+_LEAST_SHARE = 0.5  # Of the tuned duration, within which NUTS looks for no U-turn.
 _FIGURES = len(Outcome._fields)
 _ADDRESSES = "parallel densities scale basis excess step_sizes starts memory rows"
 _SIZES = "threads chains size quads rank room point_bytes result_bytes"
-_COUNTS = "seed first count most_steps is_jittered next"
+_COUNTS = "seed first count least_steps most_steps is_jittered next"
 
 
 class _Job(ctypes.Structure):
@@ -123,6 +124,8 @@ class NativeKernel(Kernel):
             self._take_up(trajectory.metric)
         job.first, job.count, job.most_steps = first, count, trajectory.most_steps
         job.duration = 0 if trajectory.ends_at_a_turn else trajectory.duration
+        # Many narrow directions turn long before a wide one, which would then hardly be explored.
+        job.least_steps = int(_LEAST_SHARE * trajectory.duration / trajectory.step_sizes.max())
         job.is_jittered = trajectory.is_jittered
         job.threads = torch.get_num_threads() if density.is_threaded and job.chains > 1 else 1
         trees = 1 + trajectory.most_steps.bit_length() * trajectory.ends_at_a_turn

@@ -50,6 +50,8 @@ class Plan:
 class SupervisedChains(Chains):
     """``dropped`` has some of the draws that diverged and were thrown away."""
 
+    share_a_mode = True
+
     def __init__(self, target: Target, streams: Streams, chains: int | None = None) -> None:
         super().__init__(target, streams, Settings(chains) if chains else Settings())
         self.plan, self.dropped = Plan(), self.strays

@@ -28,7 +28,7 @@ struct job {
     quad *memory;
     f64 *rows;
     i64 threads, chains, size, quads, rank, room, point_bytes, result_bytes;
-    i64 seed, first, count, most_steps, is_jittered, next;
+    i64 seed, first, count, least_steps, most_steps, is_jittered, next;
     f64 duration, divergence;
 };
 
@@ -151,9 +151,9 @@ ONCE int spreads(const struct job *job, const quad *a, const quad *b, const quad
     return total(first) > 0 && total(second) > 0;
 }
 
-/* Joins `new` to the end of `old`, and returns whether they have made no U-turn. Two of the tests
+/* Joins two trees of a `length`, and returns whether they have made no U-turn. Two of the tests
    straddle the joint, where a turn could hide. The whole trajectory favours its new half. */
-ONCE int join(struct chain *chain, struct tree *old, const struct tree *new, int is_whole) {
+ONCE int join(struct chain *chain, struct tree *old, const struct tree *new, i64 length, int is_whole) {
     const struct job *job = chain->job;
     f64 odds = __builtin_exp(new->log_weight - old->log_weight);
     if (uniform(chain) < (is_whole ? odds : 1 - 1 / (1 + odds))) {
@@ -162,9 +162,10 @@ ONCE int join(struct chain *chain, struct tree *old, const struct tree *new, int
     }
     old->log_weight = odds > 1 ? new->log_weight + __builtin_log1p(1 / odds)
                                : old->log_weight + __builtin_log1p(odds);
-    int goes_on = spreads(job, old->sum, new->sum, old->first, new->last) &&
-                  spreads(job, old->sum, new->first, old->first, new->first) &&
-                  spreads(job, new->sum, old->last, old->last, new->last);
+    int goes_on = 2 * length <= job->least_steps ||
+                  (spreads(job, old->sum, new->sum, old->first, new->last) &&
+                   spreads(job, old->sum, new->first, old->first, new->first) &&
+                   spreads(job, new->sum, old->last, old->last, new->last));
     EACH_QUAD old->sum[i] += new->sum[i], old->last[i] = new->last[i];
     return goes_on;
 }
@@ -183,10 +184,10 @@ ONCE void nuts(struct chain *chain, struct phase *ends, struct tree *trees, f64 
             if (!leapfrog(chain, ends + way, way ? step : -step)) return;
             chain->row[ACCEPTANCE] += chance(chain, ends + way);
             plant(chain, trees + ++top, ends + way);
-            for (i64 carry = leaves; carry % 2 == 0; carry /= 2, top--)
-                if (!join(chain, trees + top - 1, trees + top, 0)) return;
+            for (i64 half = 1; leaves % (2 * half) == 0; half *= 2, top--)
+                if (!join(chain, trees + top - 1, trees + top, half, 0)) return;
         }
-        if (!join(chain, trees, trees + 1, 1)) return;
+        if (!join(chain, trees, trees + 1, length, 1)) return;
     }
 }
 

@@ -248,6 +248,14 @@ class FitSpec(Section):
     """Draws from the guide in each step. By default, chosen by the fit."""
     refine: bool | Literal["auto"] = "auto"
     """Whether to go on with MCMC: true, false, or auto for when the guide fails its checks."""
+    chains: Count | None = None
+    """How many chains to run. This and the next two each ask for MCMC. By default, 8."""
+    draws: Count | None = None
+    """Draws of all the chains together. By default, enough to pass the checks."""
+    target_accept: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The acceptance rate that the chains aim at. By default it rises after a divergence."""
+    init: dict[str, Any] | None = None
+    """Values of some latent sites, from which the search for a start sets out first."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. By default, one is written every ten seconds."""
 

@@ -76,6 +76,7 @@ def fit_options(experiment: Experiment) -> dict[str, Any]:
     options = {key: getattr(experiment, key) for key in ("guide", "elbo", "optimizer")}
     options |= {"kwargs": experiment.arguments, "row_args": experiment.row_arguments or None}
     options |= {"particles": config.fit.particles, "refine": config.fit.refine, "seed": config.seed}
+    options |= {key: getattr(config.fit, key) for key in (*Steering._fields, "init")}
     plates = experiment.survey.plate_sizes
     options["coords"] = {
         name: labels for name, labels in experiment.coords.items() if name in plates

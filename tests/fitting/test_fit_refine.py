@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pyro_devguide as dg
-from pyro_devguide.mcmc import chains
+from pyro_devguide.mcmc import supervised
 from tests.support.posteriors import (
     SCHOOLS,
     errors,
@@ -64,7 +64,7 @@ def test_a_saved_result_keeps_its_chains(result, tmp_path):
 @pytest.mark.parametrize(("transitions", "method"), [(30, "variational"), (190, "mcmc")])
 def test_ctrl_c_and_resuming_retrace_the_chains(result, transitions, method):
     def interrupt(run):
-        if run.chains is not None and run.chains.plan.transitions == transitions:
+        if run.chains is not None and run.chains.transitions == transitions:
             signal.raise_signal(signal.SIGINT)
 
     with pytest.warns(dg.FitWarning, match="Resume"):
@@ -139,7 +139,7 @@ def test_refine_says_why_it_cannot_work(model, options, reason):
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(chains, "_LARGEST_BUDGET", 2500)
+    monkeypatch.setattr(supervised, "_LARGEST_BUDGET", 2500)
 
 
 @pytest.mark.usefixtures("small_budget")
@@ -154,7 +154,7 @@ def test_chains_that_diverge_are_never_reliable():
     assert result.method == "mcmc" and not result.reliable
     assert result.to_datatree(8)["sample_stats"]["diverging"].any()
     more = quietly(result.resume)
-    assert more.state_dict()["chains"]["plan"]["steps"] > 5000
+    assert more.state_dict()["chains"]["progress"][1] > 5000
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ entry, chains would mix slowly in the second case, and miss a part of the poster
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyro
@@ -30,27 +31,36 @@ _SMOOTH = 0.3  # An entry's prior sd given those before it, as a share of its ow
 @torch.no_grad()
 def couple(density: TrainingDensity, point: Tensor, sds: Tensor) -> Tensor:
     """Couple the first site that needs it, if any, and mark its entries."""
+    unpacker, call = density.unpacker, density.data.call
+    for name in in_need(density, point, sds):
+        mask, values = unpacker.mask([name]), unpacker.values_at(point, call)
+        value, *_, unit = (each[mask] for each in unpacker.entries(point, call))
+        if found := _observation(density, values, name, value, 0.3 * unit):
+            unpacker.coordinates.anchor[mask] = found[1]
+            density._couple(name, found[0])
+            return mask
+    return unpacker.mask([])
+
+
+@torch.no_grad()
+def in_need(density: TrainingDensity, point: Tensor, sds: Tensor) -> Iterator[str]:
+    """The sites that would gain by it."""
     unpacker, (survey, call) = density.unpacker, (density.data.survey, density.data.call)
     names = [n for n in survey.sites if n in unpacker.coordinates.scaled]
     names = [n for n in names if 1 < survey.sites[n].shape.numel() <= _LARGEST][:_MOST_TRIED]
     plain = len(survey.sites) <= _MOST_SITES and not survey.names("enumerated")
     if not (names and plain) or unpacker.coordinates.power.any():
-        return unpacker.mask([])
-    values, entries = unpacker.values_at(point, call), unpacker.entries(point, call)
-    priors = _trace(density, values).nodes
+        return
+    entries = unpacker.entries(point, call)
+    priors = _trace(density, unpacker.values_at(point, call)).nodes
     for name in names:
         mask, prior = unpacker.mask([name]), bare(priors[name]["fn"])
         value, _, scale, unit = (each[mask] for each in entries)
-        if isinstance(prior, MultivariateNormal):
-            is_single = prior.event_shape == value.shape
-            needed = is_single and bool((scale / prior.stddev).min() < _SMOOTH)
-        else:
-            needed = _is_confounded(density, point, sds, mask, scale / unit)
-        if needed and (found := _observation(density, values, name, value, 0.3 * unit)):
-            unpacker.coordinates.anchor[mask] = found[1]
-            density._couple(name, found[0])
-            return mask
-    return unpacker.mask([])
+        if not isinstance(prior, MultivariateNormal):
+            if _is_confounded(density, point, sds, mask, scale / unit):
+                yield name
+        elif prior.event_shape == value.shape and (scale / prior.stddev).min() < _SMOOTH:
+            yield name
 
 
 def _is_confounded(
