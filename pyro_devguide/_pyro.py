@@ -196,3 +196,7 @@ def keep_run(mcmc: Any, samples: dict[str, Tensor], by_chain: list[dict], call: 
 
 def set_step_size(kernel: Any, step_size: float) -> None:
     kernel._adapter.step_size = step_size
+
+
+def is_handled_by_samplers(error: Exception) -> bool:
+    return any(handles(error) for handles in pyro.ops.integrator._EXCEPTION_HANDLERS.values())

@@ -15,7 +15,8 @@ from tests.support.paths import Y, normal_mean
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [(pyro.infer, infer), (pyro.infer.autoguide, infer.autoguide)]
+    ("theirs", "ours"),
+    [(pyro.infer, infer), (pyro.infer.autoguide, infer.autoguide), (pyro.infer.mcmc, infer.mcmc)],
 )
 def test_every_name_is_ours_or_else_pyros(theirs, ours):
     assert ours.__all__ == list(theirs.__all__)
@@ -25,7 +26,9 @@ def test_every_name_is_ours_or_else_pyros(theirs, ours):
 
 def test_pyros_modules_are_there_unless_they_would_pass_off_a_class_as_ours():
     assert importlib.import_module("pyro_devguide.infer.reparam") is pyro.infer.reparam
-    assert infer.mcmc is pyro.infer.mcmc and pyro.infer.reparam.__name__ == "pyro.infer.reparam"
+    assert importlib.import_module("pyro_devguide.infer.mcmc.util") is pyro.infer.mcmc.util
+    assert importlib.import_module("pyro_devguide.infer.mcmc.api").MCMC is dg.MCMC
+    assert pyro.infer.reparam.__name__ == "pyro.infer.reparam"
     with pytest.raises(ImportError):
         importlib.import_module("pyro_devguide.infer.svi")
 

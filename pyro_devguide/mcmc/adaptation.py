@@ -40,7 +40,7 @@ def windows_for(warmup: int) -> list[int]:
     """Short ones first, while chains are still on their way. The last tunes only the step size."""
     if warmup < _FEWEST_FOR_A_METRIC:
         return [warmup] * bool(warmup)
-    last, windows, length = min(max(warmup // 6, 10), 100), [], 10.0
+    last, windows, length = min(max(warmup // 6, 10), 100), list[int](), 10.0
     while (left := warmup - last - sum(windows)) > 0:
         windows.append(left if left < 2.5 * length else int(length))
         length *= 1.6

@@ -148,7 +148,12 @@ class Survey:
 
     @classmethod
     def of(
-        cls, model: Program, args: Sequence[Any], kwargs: Mapping[str, Any], validate: bool = False
+        cls,
+        model: Program,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        validate: bool = False,
+        centre: Program = init_to_origin,
     ) -> Survey:
         """Run the model at a central point, since a draw from a wide prior can overflow it."""
 
@@ -174,7 +179,7 @@ class Survey:
             return cls(seen.sites, seen.parameters, sizes, given, moves, init)
 
         try:
-            return starting_from(init_to_origin)
+            return starting_from(centre)
         except (ValueError, torch.linalg.LinAlgError):
             return starting_from(init_to_median)
 

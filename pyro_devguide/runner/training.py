@@ -9,6 +9,7 @@ from typing import Any
 import pyro
 
 from pyro_devguide.fitting import FitResult, FitWarning, fit
+from pyro_devguide.fitting.refine import Steering
 from pyro_devguide.parallel import Team
 from pyro_devguide.runner import folder, record
 from pyro_devguide.runner.experiment import Experiment

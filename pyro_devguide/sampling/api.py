@@ -21,7 +21,6 @@ from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.result import FitResult
 from pyro_devguide.interrupts import deferring_ctrl_c
 from pyro_devguide.sampling.kernels import HMC
-from pyro_devguide.sampling.potentials import Potential
 from pyro_devguide.sampling.session import Session
 
 _STOCK_MCMC = pyro.infer.MCMC
@@ -167,7 +166,7 @@ class MCMC(_STOCK_MCMC):  # type: ignore[misc, valid-type]
     def _keep(self, session: Session, names: Sequence[str], call: Call) -> list[str]:
         """Store the draws where Pyro's methods look for them, and return their problems."""
         kernel, chains, samples = self.kernel, session.chains, session.samples()
-        is_model = not isinstance(session.model, Potential)
+        is_model = not session.is_potential
         self.transforms = self.transforms or kernel.transforms or {}
         if self._given_transforms or not is_model:
             samples = {n: session.transforms[n](x) for n, x in samples.items()}

@@ -44,6 +44,8 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         torch.Size([500])
     """
 
+    initial_params: Any
+    potential_fn: Any
     _session: Session | None = None
     _chain = 0  # The one of which `step_size` and `logging` speak.
     _report = "The kernel has not run yet."
@@ -71,7 +73,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         max_stepsize: float = 1e10,
     ) -> None:
         given = _arguments(locals())
-        check_number("step_size", step_size)
+        check_number("step_size", step_size := given["step_size"])
         if num_steps is not None:
             check_count("num_steps", num_steps, 1)
             trajectory_length = trajectory_length or step_size * num_steps
@@ -98,7 +100,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         """Begin one chain, for a driver that calls `sample`."""
         given = self.initial_params and {n: x[None] for n, x in self.initial_params.items()}
         if self._open(warmup_steps, (args, kwargs), 1, given, validates=False):
-            self.initial_params = self._params = self._params_of(0, self._session.params())  # type: ignore[union-attr]
+            self.initial_params = self._latest = self._params_of(0, self._session.params())  # type: ignore[union-attr]
         else:
             super().setup(warmup_steps, *args, **kwargs)
 
@@ -106,12 +108,12 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         if (session := self._session) is None:
             return super().sample(params)
         session.follow_changes()
-        if params is not self._params and not _are_equal(params, self._params):
+        if params is not self._latest and not _are_equal(params, self._latest):
             session.move_to({name: value[None] for name, value in params.items()})
         session.advance(1)
         session.chains.drop_draws()
-        self._params = self._params_of(0, session.params())
-        return {name: value.clone() for name, value in self._params.items()}
+        self._latest = self._params_of(0, session.params())
+        return {name: value.clone() for name, value in self._latest.items()}
 
     def logging(self) -> OrderedDict[str, str]:
         if (session := self._session) is None:
@@ -149,7 +151,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         initial: Mapping[str, Tensor] | None,
         validates: bool,
     ) -> bool:
-        """Set chains up, unless Pyro's own code is to run. ``validates`` is for a potential."""
+        """Set chains up, unless Pyro's code is to run. Without ``validates``, checks may fail."""
         self._session, self._mass, options = None, None, self._options
         self.transforms = options.transforms
         try:
@@ -170,16 +172,20 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
     def _on_model(
         self, warmup: int, call: Call, chains: int, initial: Any, validates: bool
     ) -> None:
-        try:
-            self._session = Session(self.model, call, self._options, warmup, chains, initial, True)
-        except INVALID as fault:  # Pyro's NUTS takes some models that fail its own validation.
+        """Pyro's NUTS takes some models that fail its own validation, or the ELBO's."""
+        for checks in dict.fromkeys([True, validates]):
             try:
-                self._on_pyros_potential(warmup, call, chains, initial, validates)
-            except (*INVALID, RuntimeError, KeyError):
-                raise fault from None
-        else:
-            self.transforms = self._session.transforms
+                session = Session(self.model, call, self._options, warmup, chains, initial, checks)
+            except INVALID as error:
+                fault = error
+                continue
+            self._session, self.transforms = session, session.transforms
             self.potential_fn = _LazyPotential(self.model, call, self._options.max_plate_nesting)
+            return
+        try:
+            self._on_pyros_potential(warmup, call, chains, initial, validates)
+        except (*INVALID, RuntimeError, KeyError):
+            raise fault from None
 
     def _on_pyros_potential(
         self, warmup: int, call: Call, chains: int, initial: Any, validates: bool
@@ -201,6 +207,8 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
     def _on_potential(
         self, function: Callable, warmup: int, chains: int, initial: Any, validates: bool
     ) -> None:
+        if not initial:
+            raise NothingToSample
         model = Potential(function, {name: rows[0] for name, rows in initial.items()})
         options = replace(self._options, init_strategy=None)
         self._session = Session(model, ((), {}), options, warmup, chains, initial, validates)
@@ -259,7 +267,8 @@ class _LazyPotential:
 
 
 def _arguments(names: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in names.items() if name != "self"}
+    given = {name: value for name, value in names.items() if name != "self"}
+    return given | ({"step_size": 1} if given["step_size"] is None else {})
 
 
 def _options(given: Mapping[str, Any], **more: Any) -> Options:

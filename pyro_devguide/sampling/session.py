@@ -13,13 +13,15 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import config_enumerate
-from pyro.infer.autoguide import init_to_median
+from pyro.infer.autoguide import init_to_median, init_to_sample
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions.transforms import Transform, identity_transform
 
+from pyro_devguide import _pyro
 from pyro_devguide.calls import Call, Program
 from pyro_devguide.capture.record import frames
-from pyro_devguide.data.sources import data_of
+from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID, CaptureWarning
 from pyro_devguide.fitting.gaussian import centring
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
@@ -31,7 +33,9 @@ from pyro_devguide.mcmc.adaptation import Tuning, rejection_for, windows_for
 from pyro_devguide.mcmc.kernel import Block
 from pyro_devguide.mcmc.metric import Metric, fit_metric
 from pyro_devguide.model.handlers import Values
+from pyro_devguide.model.probes import init_to_origin
 from pyro_devguide.model.supports import bijection
+from pyro_devguide.model.survey import Survey
 from pyro_devguide.parallel import ALONE
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.promotion import InFloat64
@@ -39,6 +43,7 @@ from pyro_devguide.posterior.padding import padded
 from pyro_devguide.rng import Streams
 from pyro_devguide.sampling import starts
 from pyro_devguide.sampling.options import Options, columns_of
+from pyro_devguide.sampling.potentials import Potential
 from pyro_devguide.shapes import plain_broadcasting
 from pyro_devguide.threads import exclusively
 
@@ -75,7 +80,9 @@ class Session:
         initial: Mapping[str, Tensor] | None,
         validates: bool,
     ) -> None:
-        self.model, self.call, self.options, self.warmup = model, call, options, warmup
+        self.model: Program = _NoDensityOnHandledErrors()(model)
+        self.is_potential = isinstance(model, Potential)
+        self.call, self.options, self.warmup = call, options, warmup
         self.divergences: list[list[int]] = [[] for _ in range(chains)]
         self.moves, self.acceptance = np.zeros(chains), np.zeros(chains)
         self._validates, self._has_arrived, self._pace = validates, False, 8.0
@@ -199,14 +206,17 @@ class Session:
     def _density(self, narrow: torch.dtype | None) -> TrainingDensity:
         """In float64 if the dtype of its draws is given as ``narrow``."""
         promoted = InFloat64(narrow) if narrow else lambda model: model
+        # A potential may be defined only near its start, which is what its sites draw.
+        inits = [init_to_sample] * 2 if self.is_potential else [init_to_origin, init_to_median]
         with Streams(self.seed)("density"):
-            data = data_of(promoted(self.model), self.call, Streams(self.seed))
-            if data.survey.names("discrete"):
+            survey = Survey.of(promoted(self.model), *self.call, centre=inits[0])
+            if survey.names("discrete"):
                 self.model = config_enumerate(self.model)
-                data = data_of(promoted(self.model), self.call, Streams(self.seed))
-            _check_sites(data.survey)
+                survey = Survey.of(promoted(self.model), *self.call)
+            _check_sites(survey)
+            data = Data(promoted(self.model), self.call, survey)
             data.model = padded(data)
-            density = TrainingDensity(data, Request(), init_to_median, self._may_noncentre)
+            density = TrainingDensity(data, Request(), inits[1], self._may_noncentre)
             self._guards, effect = density._watch(self.model, self.call, density._validate)
         if effect:
             density._runs.give_up(effect)
@@ -267,8 +277,8 @@ class Session:
             self.chains.position = starts.dispersed(density, count)
             return
         self.chains.position = points[-count:].where(usable[-count:, None], points[usable][0])
-        found = (each[usable].cpu().double() for each in (points, gradients))
-        self.chains.metric = fit_metric(*found).to(points)
+        spread, slopes = (each[usable].cpu().double() for each in (points, gradients))
+        self.chains.metric = fit_metric(spread, slopes).to(points)
 
     def _renew(self, density: TrainingDensity) -> None:
         """The same chains, with a new kernel for a density that has changed."""
@@ -287,7 +297,17 @@ class Session:
             warnings.warn(message, CaptureWarning, stacklevel=frames.user_level())
 
 
-def _check_sites(survey: Any) -> None:
+class _NoDensityOnHandledErrors(Messenger):
+    """Libraries tell Pyro which of their errors only mean that a point is impossible."""
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        is_other = isinstance(error, Exception) and not isinstance(error, INVALID)
+        if is_other and _pyro.is_handled_by_samplers(error):
+            raise ValueError(str(error)) from error
+
+
+def _check_sites(survey: Survey) -> None:
     if plates := survey.subsampled():
         raise NotImplementedError(
             f"Plate {min(plates)!r} is subsampled, but chains need all the data at each step."

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
+import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
@@ -72,7 +73,7 @@ def _blame(density: TrainingDensity, point: Tensor, gradient: Tensor, fault: str
         sites = listed(density.unpacker.owners()[lost.cpu().numpy()])
         raise ValueError(f"{fault} with a finite gradient: look at {sites}.")
     try:
-        with poutine.block(), warnings.catch_warnings():
+        with poutine.block(), pyro.settings.context(validate_infer=True), warnings.catch_warnings():
             warnings.filterwarnings("error", "The loss is", RuntimeWarning)
             density._run(point)
     except (*INVALID, RuntimeWarning) as error:

@@ -137,6 +137,37 @@ def test_refine_says_why_it_cannot_work(model, options, reason):
         dg.fit(model, X, Y, **{"refine": True, **options})
 
 
+@pytest.mark.filterwarnings("ignore::pyro_devguide.FitWarning")
+def test_chains_can_be_steered_and_asked_for_more(tmp_path):
+    options = {"chains": 3, "draws": 300, "target_accept": 0.97, "init": {"tau": 1}}
+    result = dg.fit(schools, *SCHOOLS, **options)
+    tree = result.to_datatree(predictive=False)
+    assert tree["posterior"]["tau"].shape == (3, 100)
+    assert tree["sample_stats"]["acceptance_rate"].mean() > 0.95
+    result.save(tmp_path / "fit.pt")
+    more = dg.load_fit(tmp_path / "fit.pt", schools, *SCHOOLS, **options).resume(draws=3000)
+    later = more.to_datatree(predictive=False)["posterior"]["tau"].values
+    assert later.shape == (3, 1000) and (later[:, :100] == tree["posterior"]["tau"].values).all()
+    assert more.reliable and not result.reliable
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"chains": 0}, "chains"),
+        ({"draws": 5}, "draws counts all 8 chains"),
+        ({"target_accept": 1.5}, "target_accept"),
+        ({"draws": 500, "refine": False}, "draws is for MCMC"),
+        ({"init": {"tua": 1.0}}, "init names 'tua'"),
+        ({"init": {"tau": -1.0}}, "init for 'tau' is outside"),
+        ({"init": {"tau": [1.0, 2.0]}}, "init for 'tau' must be"),
+    ],
+)
+def test_bad_steering(options, message):
+    with pytest.raises(ValueError, match=message):
+        dg.fit(schools, *SCHOOLS, **options)
+
+
 @pytest.fixture
 def small_budget(monkeypatch):
     monkeypatch.setattr(supervised, "_LARGEST_BUDGET", 2500)
@@ -150,7 +181,7 @@ def test_chains_that_diverge_are_never_reliable():
         pyro.factor("prior", dist.Normal(0.0, neck.exp()).log_prob(x).sum())
 
     with pytest.warns(dg.FitWarning, match="diverged, at unusual values of .*'neck'"):
-        result = dg.fit(hidden_funnel)
+        result = dg.fit(hidden_funnel, target_accept=0.7)
     assert result.method == "mcmc" and not result.reliable
     assert result.to_datatree(8)["sample_stats"]["diverging"].any()
     more = quietly(result.resume)

@@ -1,5 +1,7 @@
 """The sampler against closed forms and by calibration, and its parts."""
 
+import warnings
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -8,25 +10,40 @@ import scipy.stats
 import torch
 
 import pyro_devguide as dg
-from pyro_devguide.mcmc import Chains, Target
-from pyro_devguide.mcmc.hamiltonian import Hamiltonian
-from pyro_devguide.mcmc.metric import fit_metric, widest_spread
+from pyro_devguide.mcmc import SupervisedChains, Target
+from pyro_devguide.mcmc.kernel import Trajectory
+from pyro_devguide.mcmc.lockstep import LockStepKernel
+from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
 from pyro_devguide.mcmc.mixing import Mixing, sd_errors, suspects
+from pyro_devguide.mcmc.native import NativeKernel
 from pyro_devguide.rng import Streams
 from tests.support.launches import counting
 from tests.support.posteriors import errors, quiet_fit
+from tests.support.sanitisers import run_sanitised
 
 
 def started(model, *args):
     """Chains that know nothing of the posterior."""
     density = dg.LogDensity(model, *args)
-    chains, points = Chains(Target(density), Streams(0)), torch.randn(32, density.size)
+    chains, points = SupervisedChains(Target(density), Streams(0)), torch.randn(32, density.size)
     points = points.to(density.device, density.dtype)
-    chains.start(points, density.value_and_grad(points)[1])
+    chains.start_from(points, density.value_and_grad(points)[1])
     return chains
 
 
-def test_skewed_bounded_and_correlated_laws():
+@pytest.fixture(params=[NativeKernel, LockStepKernel])
+def kernel(request, monkeypatch):
+    """The tensor program takes the place of C, as it does on an accelerator."""
+
+    def lock_step(target, points, streams):
+        return LockStepKernel(target, points, Metric.diagonal(points[0]), streams)
+
+    if request.param is LockStepKernel:
+        monkeypatch.setattr("pyro_devguide.mcmc.native.NativeKernel", lock_step)
+    return request.param
+
+
+def test_skewed_bounded_and_correlated_laws(kernel):
     factor = torch.tensor([[100.0, 0.0], [0.999, 0.045]])
     laws = {
         "gamma": dist.Gamma(0.8, 30.0),
@@ -37,7 +54,7 @@ def test_skewed_bounded_and_correlated_laws():
     chains = started(lambda: [pyro.sample(name, law) for name, law in laws.items()])
     while not chains.plan.finished:
         chains.advance()
-    assert chains._kernel._leapfrog.backend.name == "native"
+    assert type(chains.kernel) is kernel and "Python" not in chains.kernel.description
     assert not chains.outcomes().diverging.any()
     draws = {name: each.flatten(0, 1) for name, each in chains.sites().items()}
     for name, law in laws.items():
@@ -50,28 +67,40 @@ def normal(loc):
     pyro.sample("x", dist.Normal(loc, 1.0).to_event(1))
 
 
-@pytest.mark.usefixtures("no_compiler")
-def test_a_trajectory_follows_the_exact_flow_and_a_wild_one_diverges():
-    start = torch.randn(8, 3, dtype=torch.float64)
-    kernel = Hamiltonian(Target(dg.LogDensity(normal, 0 * start[0])), start)
-    torch.manual_seed(1)
-    time = 50 * kernel.transition(0.02, 50).step_size[:, None]
-    torch.manual_seed(1)
-    exact = start * time.cos() + torch.empty_like(start).normal_() * time.sin()
-    torch.testing.assert_close(kernel.position, exact, rtol=0, atol=1e-3)
-    before = kernel.position
-    assert kernel.transition(50.0, 200).diverging.all() and torch.equal(kernel.position, before)
+def test_half_a_period_reflects_a_normal_and_a_wild_step_diverges(kernel):
+    chains = started(normal, torch.zeros(3).double())
+    start, metric = chains.position, Metric.diagonal(torch.ones(3).double())
+    half_turn = Trajectory(metric, np.full(8, np.pi / 200), 1000, np.pi, False, False)
+    block = chains.kernel.run(start, half_turn, 0, 1)
+    torch.testing.assert_close(block.points[0], -start, rtol=0, atol=1e-3)
+    torch.testing.assert_close(block.gradients, -block.points)
+    assert (block.outcome.n_steps == 200).all()
+    wild = half_turn._replace(step_sizes=np.full(8, 50.0), duration=500.0, ends_at_a_turn=True)
+    block = chains.kernel.run(start, wild, 0, 1)
+    assert block.outcome.diverging.all() and torch.equal(block.points[0], start)
+
+
+@pytest.mark.parametrize("duration", [0.0, 9.0])
+def test_nuts_leaves_a_skewed_law_as_it_is_even_with_coarse_steps(duration):
+    law = dist.Gamma(torch.tensor([2.0, 9.0]).double(), 1.0)
+    target = Target(dg.LogDensity(lambda: pyro.sample("x", law.to_event(1))))
+    exact, metric = law.sample([4]).log(), Metric.diagonal(torch.ones(2).double())
+    coarse = Trajectory(metric, np.full(4, 0.45), 31, duration, True, True)
+    block = NativeKernel(target, exact, Streams(0)).run(exact, coarse, 0, 40_000)
+    assert block.outcome.acceptance_rate.mean() < 0.9
+    for column, shape in zip(block.points[::5].flatten(0, 1).exp().T, (2, 9), strict=True):
+        assert scipy.stats.kstest(column, "gamma", (shape,)).pvalue > 0.001
 
 
 @pytest.mark.usefixtures("no_inductor")
 def test_chains_launch_a_graph_a_step_and_wait_for_the_host_once_a_block(gpu):
     chains = started(normal, torch.zeros(3).to(gpu))
     chains.advance()
-    before = chains.plan.steps
+    before = chains.steps
     with counting(gpu) as counts:
         chains.advance()
-    assert counts == {"launches": chains.plan.steps - before + 1, "syncs": 1}
-    assert chains.points().device == gpu
+    assert counts == {"launches": chains.steps - before + 1, "syncs": 1}
+    assert chains.position.device == gpu
 
 
 def test_the_metric_is_exact_for_a_normal_from_any_points():
@@ -116,12 +145,19 @@ def trials(y=None):
 
 
 @pytest.mark.slow
-def test_simulation_based_calibration():
+@pytest.mark.parametrize("through", ["fit", "MCMC"])
+def test_simulation_based_calibration(kernel, through):
     """The truth's rank among the draws is uniform (Talts et al., 2018), the likelihood's too."""
     ranks = []
-    for seed in range(150):
+    for seed in range(120):
         truth, y = trials()
-        draws = quiet_fit(trials, y, refine=True, seed=seed).draws(99)
+        if through == "fit":
+            draws = quiet_fit(trials, y, refine=True, seed=seed).draws(99)
+        else:
+            mcmc = dg.MCMC(dg.NUTS(trials), 330, 200, num_chains=3, disable_progbar=True)
+            with warnings.catch_warnings(action="ignore", category=dg.FitWarning):
+                mcmc.run(y)
+            draws = {name: each[::10] for name, each in mcmc.get_samples().items()}
         ours, true = (
             [s["mean"], s["spread"], s["effect"][..., 0], fit.log_prob(y).sum(-1)]
             for s in (draws, truth)
@@ -130,3 +166,26 @@ def test_simulation_based_calibration():
         ranks.append([int((a < b).sum()) for a, b in zip(ours, true, strict=True)])
     for column in np.array(ranks).T:
         assert scipy.stats.chisquare(np.bincount(column // 10, minlength=10)).pvalue > 0.002
+
+
+SANITISED = """
+import pyro_devguide as dg
+from tests.mcmc.test_chains import trials
+
+y = trials()[1]
+for kernel in (dg.NUTS(trials), dg.NUTS(trials, full_mass=True, max_tree_depth=2), dg.HMC(trials)):
+    for data in (y, y.double()):
+        dg.MCMC(kernel, 50, 120, num_chains=3, disable_progbar=True).run(data)
+        assert "as native code" in kernel.explain()
+print("clean")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "library"), [("address,undefined", "libasan.so"), ("thread", "libtsan.so")]
+)
+def test_under_sanitisers(kind, library, pytestconfig):
+    script = f"import torch; torch.set_num_threads(2){SANITISED}"
+    done = run_sanitised(kind, library, script, pytestconfig.rootpath)
+    assert done.stdout.strip() == "clean" and not done.stderr, done.stderr

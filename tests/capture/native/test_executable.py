@@ -1,8 +1,5 @@
 """What an executable shares between runs, lengths of data and threads."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pyro
@@ -12,6 +9,7 @@ import torch
 
 import pyro_devguide as dg
 from tests.support.native import compiled
+from tests.support.sanitisers import run_sanitised
 
 
 def counts(x, y):
@@ -67,22 +65,6 @@ def test_threads_share_a_density_and_each_gets_its_own_numbers():
     with ThreadPoolExecutor(4) as pool:
         found = [slopes for _, slopes in pool.map(density.value_and_grad, points)]
     torch.testing.assert_close(found, [slopes_by_hand(each, x, y) for each in points])
-
-
-def run_sanitised(kind, library, script, root):
-    asked = subprocess.run(["gcc", f"-print-file-name={library}"], capture_output=True, text=True)
-    if not os.path.isabs(runtime := asked.stdout.strip()):
-        pytest.skip(f"gcc has no {library}")
-    settings = {"CC": f"gcc -fsanitize={kind}", "LD_PRELOAD": f"{runtime} libstdc++.so.6"}
-    settings |= {"ASAN_OPTIONS": "detect_leaks=0", "OMP_NUM_THREADS": "1"}
-    settings["TSAN_OPTIONS"] = "ignore_noninstrumented_modules=1"
-    return subprocess.run(
-        ["setarch", "-R", sys.executable, "-W", "ignore", "-c", script],
-        env=os.environ | settings,
-        cwd=root,
-        capture_output=True,
-        text=True,
-    )
 
 
 OVERRUNS = """
