@@ -8,7 +8,7 @@ no name or text of the user's can reach the compiler.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,11 +17,15 @@ from pyro_devguide.capture.ir.tape import Shape, Value, Window, row_major
 from pyro_devguide.capture.loops.expressions import SLOW_FUNCTIONS, Expression
 from pyro_devguide.capture.loops.schedule import Pass, Schedule, reduction_of
 from pyro_devguide.capture.loops.statements import CPU, POSITION, Statement
-from pyro_devguide.capture.render.terms import C_TYPES, SCALAR, Dialect
+from pyro_devguide.capture.render.operands import Operands, sum_of
+from pyro_devguide.capture.render.terms import SCALAR, Dialect
 
-_LARGEST_LITERAL = 16
-_UNROLLED = 4  # Turns of a pass.
+_UNROLLED, _LONGEST_STAGED = 4, 64  # Turns of a pass.
 _TILE = 1024  # Points, of which each lane adds up its share in float32.
+
+
+_Home = tuple[list[str], torch.dtype, bool]
+"""The latest stage to have a value, its dtype, and whether it lasts for a row or for a pass."""
 
 
 class Function(NamedTuple):
@@ -46,8 +50,7 @@ class _Printer:
         self._schedule = schedule
         self._c = Dialect(schedule.lanes, schedule.width, schedule.is_hot)
         self._rows, self._last = schedule.rows, f"i{len(schedule.rows) - 1}"
-        self._addresses: dict[tuple[Value, int], str] = {}
-        self._integers: dict[int, str] = {}
+        self._table = Operands(schedule.lanes)
         self._first: list[str] = []  # These run once, before and after all the chunks.
         self._final: list[str] = []
         self._outside: list[list[str]] = [[] for _ in schedule.rows]  # Before each loop.
@@ -56,7 +59,7 @@ class _Printer:
         self._row: list[str] = []  # Those of the current stage.
         self._stages = [self._row]
         self._carried: list[str] = []  # The arrays that outlive a stage.
-        self._homes: dict[str, tuple[list[str], torch.dtype]] = {}  # A name's latest stage.
+        self._homes: dict[str, _Home] = {}
         self._has_called = False
         self._negated: dict[str, str] = {}
         self._lines = self._row  # Those of the current pass.
@@ -73,15 +76,11 @@ class _Printer:
             self._pass(each)
         body, chunk = [*self._first, *self._nest()], []
         if chunks := schedule.chunks:
-            size, number, extent = map(self._parameter, (*chunks[1:], self._rows[chunks.dim]))
+            size, number, extent = map(self._table.parameter, (*chunks[1:], self._rows[chunks.dim]))
             end = f"chunk + 1 < {number} ? start + {size} : {extent}"
             chunk = [f"i64 start = chunk * {size}, end = {end};", *body[len(self._first) :]]
             body = [*self._first, f"dg_spread(@_chunk, a, {number}, frame);", *self._final]
-        names = [f"{C_TYPES[value.dtype]} *{name}" for (value, _), name in self._addresses.items()]
-        head = [f"{name} = a[{i}];" for i, name in enumerate(names)]
-        head += [
-            f"i64 {n} = (i64)a[{i}];" for i, n in enumerate(self._integers.values(), len(head))
-        ]
+        head = self._table.declarations()
         lines = ["static void @_chunk(void **a, i64 chunk) {", *head, *chunk, "}"] if chunk else []
         lines += [
             f"{'DG_LIGHT ' * (not schedule.is_hot)}DG_KERNEL(@) {{",
@@ -90,7 +89,7 @@ class _Printer:
             f"return a + {len(head)};",
             "}\n",
         ]
-        operands = list(self._addresses), list(self._integers)
+        operands = list(self._table.addresses), list(self._table.integers)
         return Function("\n".join(lines), *operands, self._c, schedule.work, bool(chunk))
 
     def _nest(self) -> list[str]:
@@ -99,7 +98,7 @@ class _Printer:
             return [*self._carried, *self._row]
         for d, size in enumerate(self._rows):
             is_split = schedule.chunks and schedule.chunks.dim == d
-            start, end = ("start", "end") if is_split else ("0", self._integer(size))
+            start, end = ("start", "end") if is_split else ("0", self._table.integer(size))
             lines += self._outside[d]
             if d < len(self._rows) - 1:
                 lines.append(f"for (i64 i{d} = {start}; i{d} < {end}; i{d}++) {{")
@@ -132,18 +131,31 @@ class _Printer:
     def _end_stage(self) -> None:
         """Go on in another loop, if this one has called a function whose result comes late."""
         if self._has_called and self._schedule.staged > 1:
-            self._stages.append([])
-            self._lines = self._row = self._stages[-1]
+            if self._lines is self._row:
+                self._stages.append([])
+                self._lines = self._row = self._stages[-1]
+            elif _UNROLLED < math.prod(self._shape) <= _LONGEST_STAGED:
+                self._pass_stages.append([])
+                self._lines = self._pass_stages[-1]
+            else:
+                return  # The row's stage ends after the pass.
         self._has_called = False
 
     def _here(self, name: str) -> str:
         """Bring a value from an earlier stage into this one."""
-        stage, dtype = self._homes.get(name, (self._row, None))
-        if stage is not self._row and dtype is not None:
-            place = self._array(dtype)
+        if name not in self._homes:
+            return name
+        stage, dtype, is_of_row = self._homes[name]
+        if stage is not (current := self._row if is_of_row else self._lines):
+            if is_of_row:
+                place = self._array(dtype)
+            else:
+                array, steps = self._name("t"), enumerate(row_major(self._shape))
+                self._row.append(f"{self._c.type(dtype)} {array}[{math.prod(self._shape)}];")
+                place = f"{array}[{sum_of(f'k{d} * {stride}' for d, stride in steps if stride)}]"
             stage.append(f"{place} = {name};")
-            self._row.append(f"{self._c.type(dtype)} {name} = {place};")
-            self._homes[name] = self._row, dtype
+            current.append(f"{self._c.type(dtype)} {name} = {place};")
+            self._homes[name] = current, dtype, is_of_row
         return name
 
     def _array(self, dtype: torch.dtype, shape: str = "") -> str:
@@ -153,13 +165,16 @@ class _Printer:
 
     def _pass(self, each: Pass) -> None:
         self._lines, self._names = ([], {}) if each.shape else (self._row, self._row_names)
+        self._shape, self._pass_stages = each.shape, [self._lines]
         self._after_pass: list[str] = []
         for statement in each.statements:
             self._statement(statement)
         if each.shape:
             is_unrolled = self._schedule.is_hot and math.prod(each.shape) <= _UNROLLED
-            self._row += [_loops(each.shape, is_unrolled) + "{", *self._lines, "}"]
+            for stage in filter(None, self._pass_stages):
+                self._row += [_loops(each.shape, is_unrolled) + "{", *stage, "}"]
         self._row += self._after_pass
+        self._lines = self._row
         self._end_stage()
 
     def _statement(self, statement: Statement) -> None:
@@ -168,7 +183,7 @@ class _Printer:
         if statement.kind == "require":
             self._lines.append(f"if (!{result}) return 0;")
         elif statement.kind == "update":
-            place = self._element(target, statement.inner)
+            place = self._table.element(target, statement.inner)
             if position := statement.reads.get("position"):
                 place = f"(&{place})[{self._load(position, statement.inner)}]"
             self._lines.append(f"{place} {combine or ''}= {result};")
@@ -190,12 +205,14 @@ class _Printer:
         if op == "routine":
             windows = statement.addressed
             given = (
-                f"&{self._element(windows[x], 0)}" if x in windows else self._integer(x)
+                f"&{self._table.element(windows[x], 0)}" if x in windows else self._table.integer(x)
                 for x in args[1:]
             )
             return f"dg_{args[0]}({', '.join(given)})"
         if op == "gather":
-            starts, offsets = (self._elements(statement.addressed[name], inner) for name in args)
+            starts, offsets = (
+                self._table.elements(statement.addressed[name], inner) for name in args
+            )
             text = self._c.assembled(
                 [f"(&{a})[{b}]" for a, b in zip(starts, offsets, strict=True)], dtype
             )
@@ -212,8 +229,7 @@ class _Printer:
         if op == "negative":
             self._negated[name] = names[0]
         self._has_called |= op in SLOW_FUNCTIONS
-        if self._lines is self._row:
-            self._end_stage()
+        self._end_stage()
         return name
 
     def _load(self, window: Window, inner: int) -> str:
@@ -224,11 +240,11 @@ class _Printer:
         if window.value in self._arrays:
             text = self._local(window, inner)
         elif not step or c.lanes == 1:
-            text = c.spread(self._element(window, inner), dtype)
+            text = c.spread(self._table.element(window, inner), dtype)
         elif step == 1 and window.value is not POSITION:
-            text = c.load(f"&{self._element(window, inner)}", dtype)
+            text = c.load(f"&{self._table.element(window, inner)}", dtype)
         else:
-            text = c.assembled(self._elements(window, inner), dtype)
+            text = c.assembled(self._table.elements(window, inner), dtype)
         if any(window.strides[:inner]) or window.value in self._arrays:
             return self._declare(key, text, dtype, self._lines, self._names)
         depth = max((d + 1 for d, stride in enumerate(window.strides[inner:]) if stride), default=0)
@@ -237,7 +253,7 @@ class _Printer:
 
     def _store(self, target: Window, inner: int, result: str, pointer: str | None = None) -> str:
         c, dtype = self._c, target.value.dtype
-        places = self._elements(target, inner, pointer)
+        places = self._table.elements(target, inner, pointer)
         if c.lanes > 1 and self._schedule.in_place:
             result = c.where("live", result, self._in_memory(target, places), dtype)
         if c.lanes > 1 and target.strides[-1] == 1 and dtype is not torch.bool:
@@ -275,13 +291,13 @@ class _Printer:
             term = c.where("live", term, nothing, dtype)
         pointer, is_revisited = self._home(statement, kind == "across rows")
         if kind == "across rows":
-            total = self._in_memory(target, self._elements(target, inner, pointer))
+            total = self._in_memory(target, self._table.elements(target, inner, pointer))
             self._lines.append(
                 self._store(target, inner, c.combined(combine, total, term, dtype), pointer)
             )
             return
         name = self._name("s")
-        total = f"{name}[{_sum(f'k{d} * {s}' for d, s in enumerate(row_major(kept)) if s)}]"
+        total = f"{name}[{sum_of(f'k{d} * {s}' for d, s in enumerate(row_major(kept)) if s)}]"
         self._totals.append(
             f"{c.type(dtype)} {name}[{math.prod(kept)}]; {_loops(kept)}{total} = {nothing};"
         )
@@ -291,7 +307,7 @@ class _Printer:
             pair = SCALAR.combined(combine, lanes[0], lanes[1], dtype)
             steps.append(f"{SCALAR.type(dtype)} h{len(steps)} = {pair};")
             lanes = [*lanes[2:], f"h{len(steps) - 1}"]
-        place = self._element(target, inner, pointer)
+        place = self._table.element(target, inner, pointer)
         result = SCALAR.combined(combine, place, lanes[0], dtype) if is_revisited else lanes[0]
         self._flushes.append(f"{_loops(kept)}{{ {' '.join(steps)} {place} = {result}; }}")
 
@@ -303,18 +319,18 @@ class _Printer:
             self._schedule.chunks,
         )
         strides = statement.target.strides[statement.inner :]
-        pointer, size = self._address(statement.target), value.size
+        pointer, size = self._table.address(statement.target), value.size
         if chunks and not strides[chunks.dim]:
             # Each chunk has totals of its own, in cache lines of its own. They are joined in order.
             room, whole = -(-size // 64) * 64, pointer
-            parts = self._address(Value((chunks.number, room), value.dtype, CPU).whole())
-            number, stride = self._parameter(chunks.number), self._integer(room)
+            parts = self._table.address(Value((chunks.number, room), value.dtype, CPU).whole())
+            number, stride = self._table.parameter(chunks.number), self._table.integer(room)
             joined = SCALAR.combined(
                 combine, f"{whole}[j]", f"{parts}[c * {stride} + j]", value.dtype
             )
             self._final += [
                 f"for (i64 c = 0; c < {number}; c++)",
-                f"for (i64 j = 0; j < {self._integer(size)}; j++)",
+                f"for (i64 j = 0; j < {self._table.integer(size)}; j++)",
                 f"{whole}[j] = c ? {joined} : {parts}[j];",
             ]
             start, pointer, size = parts, f"({parts} + chunk * {stride})", chunks.number * room
@@ -323,48 +339,16 @@ class _Printer:
         if is_revisited := is_revisited or self._schedule.is_tiled or not all(strides[:-1]):
             nothing = SCALAR.identity(combine, value.dtype)
             self._first.append(
-                f"for (i64 j = 0; j < {self._integer(size)}; j++) {start}[j] = {nothing};"
+                f"for (i64 j = 0; j < {self._table.integer(size)}; j++) {start}[j] = {nothing};"
             )
         return pointer, is_revisited
-
-    def _elements(self, window: Window, inner: int, pointer: str | None = None) -> list[str]:
-        """One for each lane."""
-        if self._c.lanes == 1:
-            return [self._element(window, inner, pointer)]
-        step = self._integer(window.strides[-1])
-        return [
-            self._element(window, inner, pointer, f" + {i} * {step}" * (i > 0))
-            for i in range(self._c.lanes)
-        ]
-
-    def _element(
-        self, window: Window, inner: int, pointer: str | None = None, more: str = ""
-    ) -> str:
-        steps = [
-            (f"k{d}" if d < inner else f"i{d - inner}", s)
-            for d, s in enumerate(window.strides)
-            if s
-        ]
-        index = _sum(f"{counter} * {self._integer(stride)}" for counter, stride in steps) + more
-        if window.value is POSITION:
-            return f"({index} + {self._integer(window.offset)})"
-        return f"{pointer or self._address(window)}[{index}]"
 
     def _local(self, window: Window, inner: int) -> str:
         rows = math.prod(self._rows)
         steps = (
             f"k{d} * {stride // rows}" for d, stride in enumerate(window.strides[:inner]) if stride
         )
-        return f"{self._arrays[window.value]}[{_sum(steps)} + {window.offset // rows}]"
-
-    def _address(self, window: Window) -> str:
-        return self._addresses.setdefault((window.value, window.offset), f"p{len(self._addresses)}")
-
-    def _integer(self, number: int) -> str:
-        return str(number) if abs(number) <= _LARGEST_LITERAL else self._parameter(number)
-
-    def _parameter(self, number: int) -> str:
-        return self._integers.setdefault(number, f"n{len(self._integers)}")
+        return f"{self._arrays[window.value]}[{sum_of(steps)} + {window.offset // rows}]"
 
     def _known(self, key: object) -> str | None:
         return self._names.get(key) or self._row_names.get(key)
@@ -374,8 +358,8 @@ class _Printer:
     ) -> str:
         name = names[key] = self._name("v")
         lines.append(f"{self._c.type(dtype)} {name} = {text};")
-        if lines is self._row:
-            self._homes[name] = lines, dtype
+        if lines is self._row or lines is self._lines:
+            self._homes[name] = lines, dtype, lines is self._row
         return name
 
     def _name(self, letter: str) -> str:
@@ -394,7 +378,3 @@ def _loops(shape: Shape, is_unrolled: bool = False) -> str:
     return "".join(
         f"{pragma}for (i64 k{d} = 0; k{d} < {n}; k{d}++) " for d, n in enumerate(shape) if n > 1
     )
-
-
-def _sum(terms: Iterable[str]) -> str:
-    return " + ".join(terms) or "0"
