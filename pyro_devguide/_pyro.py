@@ -200,3 +200,8 @@ def set_step_size(kernel: Any, step_size: float) -> None:
 
 def is_handled_by_samplers(error: Exception) -> bool:
     return any(handles(error) for handles in pyro.ops.integrator._EXCEPTION_HANDLERS.values())
+
+
+def show_state(kernel: Any, params: dict[str, Tensor], potential: Tensor) -> None:
+    """Where the hooks of Pyro's own examples look for it."""
+    vars(kernel).update(_z_last=params, _potential_energy_last=potential)

@@ -13,6 +13,7 @@ import torch
 from pyro.optim import PyroOptim
 
 from pyro_devguide.calls import Call, refuse_keywords
+from pyro_devguide.capture.record import frames
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.fitting.fitted import Fitted, check_count
 from pyro_devguide.fitting.loop import checkpoint
@@ -135,7 +136,7 @@ def fit(
     again = functools.partial(fit, model, *args, kwargs=kwargs, shard=shard, **options)
     result = _carried_out(procedure, again)
     if result.problems:
-        warnings.warn(" ".join(result.problems), FitWarning, stacklevel=2)
+        warnings.warn(" ".join(result.problems), FitWarning, stacklevel=frames.user_level())
     return result
 
 

@@ -49,7 +49,7 @@ class Chains:
         strays: Some of the points at which trajectories were lost.
         overflowed: Whether a trajectory has met a density that is NaN by overflow.
         last_window: The points of the window of tuning that ended last.
-        latest: What the last block showed.
+        latest: The `Outcome` of the last block, once there is one.
     """
 
     share_a_mode = False
@@ -57,7 +57,7 @@ class Chains:
     metric: Metric
     tuning: Tuning
     last_window: Tensor
-    latest: Outcome
+    latest: Any = None
 
     def __init__(self, target: Target, streams: Streams, settings: Settings) -> None:
         self.target, self.density, self.settings = target, target.density, settings

@@ -17,6 +17,7 @@ from pyro_devguide.capture.runtime.openmp import allow_forks
 from pyro_devguide.capture.runtime.symbols import address, torch_function
 from pyro_devguide.mcmc.kernel import Block, Kernel, Outcome, Trajectory
 from pyro_devguide.mcmc.metric import Metric
+from pyro_devguide.mcmc.one_pass import quickest_gradient
 from pyro_devguide.mcmc.target import Target
 from pyro_devguide.rng import Streams
 from pyro_devguide.thresholds import THRESHOLDS
@@ -73,8 +74,9 @@ class _CalledDensity:
     is_threaded = False
     dtypes = torch.float64, torch.float64
 
-    def __init__(self, value_and_grad: Callable, size: int, chains: int) -> None:
+    def __init__(self, value_and_grad: Callable, points: Tensor) -> None:
         self._value_and_grad, self._error = value_and_grad, list[BaseException]()
+        (chains, size), self._dtype = points.shape, points.dtype
         self._point, self._results = (_zeros(size), _zeros(size + 1))
         self._callback = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2)(self._run)
         row = address(self._callback), 0, 0, self._point.data_ptr(), self._results.data_ptr()
@@ -90,7 +92,8 @@ class _CalledDensity:
     def _run(self, *_: Any) -> bool:
         try:
             if not self._error:
-                self._results[0], self._results[1:] = self._value_and_grad(self._point.clone())
+                point = self._point.to(self._dtype, copy=True)
+                self._results[0], self._results[1:] = self._value_and_grad(point)
         except BaseException as error:
             self._error.append(error)
         return not self._error
@@ -105,7 +108,7 @@ class NativeKernel(Kernel):
         self._metric: Metric | None = None
         self._density: _CompiledDensity | _CalledDensity
         if isinstance(slopes := target.compiled(points[0]), str):
-            self._density = _CalledDensity(target.density.value_and_grad, size, chains)
+            self._density = _CalledDensity(quickest_gradient(target.density, points), points)
             self.description = f"in C, and call Python for each gradient, because {slopes}"
         else:
             self._density = _CompiledDensity(slopes, chains)

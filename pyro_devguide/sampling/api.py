@@ -158,9 +158,9 @@ class MCMC(_STOCK_MCMC):  # type: ignore[misc, valid-type]
 
     def _call_hook(self, session: Session, stage: str, iteration: int) -> None:
         kernel, params = self.kernel, session.params()
-        for kernel._chain in range(self.num_chains):
-            label = f"{stage} [{kernel._chain}]" if self.num_chains > 1 else stage
-            self._hook(kernel, kernel._params_of(kernel._chain, params), label, iteration)  # type: ignore[misc]
+        for chain in range(self.num_chains):
+            label = f"{stage} [{chain}]" if self.num_chains > 1 else stage
+            self._hook(kernel, kernel._turn_to(chain, params), label, iteration)  # type: ignore[misc]
         session.follow_changes()
 
     def _keep(self, session: Session, names: Sequence[str], call: Call) -> list[str]:
@@ -171,7 +171,7 @@ class MCMC(_STOCK_MCMC):  # type: ignore[misc, valid-type]
         if self._given_transforms or not is_model:
             samples = {n: session.transforms[n](x) for n, x in samples.items()}
             samples |= {n: t.inv(samples[n]) for n, t in self.transforms.items() if n in samples}
-        diagnostics = [kernel.diagnostics() for kernel._chain in range(self.num_chains)]
+        diagnostics = list(map(session.diagnostics, range(self.num_chains)))
         kernel._chain, self.num_samples = 0, chains.count
         _pyro.keep_run(self, {name: samples[name] for name in names}, diagnostics, call)
         if is_model and len(names) == len(samples):

@@ -100,7 +100,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         """Begin one chain, for a driver that calls `sample`."""
         given = self.initial_params and {n: x[None] for n, x in self.initial_params.items()}
         if self._open(warmup_steps, (args, kwargs), 1, given, validates=False):
-            self.initial_params = self._latest = self._params_of(0, self._session.params())  # type: ignore[union-attr]
+            self.initial_params = self._latest = self._turn_to(0, self._session.params())  # type: ignore[union-attr]
         else:
             super().setup(warmup_steps, *args, **kwargs)
 
@@ -112,7 +112,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
             session.move_to({name: value[None] for name, value in params.items()})
         session.advance(1)
         session.chains.drop_draws()
-        self._latest = self._params_of(0, session.params())
+        self._latest = self._turn_to(0, session.params())
         return {name: value.clone() for name, value in self._latest.items()}
 
     def logging(self) -> OrderedDict[str, str]:
@@ -124,9 +124,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
     def diagnostics(self) -> dict[str, Any]:
         if (session := self._session) is None:
             return super().diagnostics()
-        draws = max(session.chains.transitions - session.warmup, 1)
-        rate = float(session.moves[self._chain]) / draws
-        return {"divergences": list(session.divergences[self._chain]), "acceptance rate": rate}
+        return session.diagnostics(self._chain)
 
     def cleanup(self) -> None:
         """Keep what was learned, and nothing that would not pickle."""
@@ -213,9 +211,12 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         options = replace(self._options, init_strategy=None)
         self._session = Session(model, ((), {}), options, warmup, chains, initial, validates)
 
-    @staticmethod
-    def _params_of(chain: int, params: Values) -> Values:
-        return {name: rows[chain] for name, rows in params.items()}
+    def _turn_to(self, chain: int, params: Values) -> Values:
+        """Speak of one chain from now on, and return its part of ``params``."""
+        self._chain, own = chain, {name: rows[chain] for name, rows in params.items()}
+        if latest := self._session and self._session.chains.latest:
+            _pyro.show_state(self, own, -latest.lp[-1, chain])
+        return own
 
 
 class NUTS(HMC, _STOCK_NUTS):  # type: ignore[misc, valid-type]

@@ -144,6 +144,11 @@ class Session:
         with self._alone():
             return self._demoted(self.chains.sites())
 
+    def diagnostics(self, chain: int) -> dict[str, Any]:
+        """As Pyro's kernels give them."""
+        rate = float(self.moves[chain]) / max(self.chains.transitions - self.warmup, 1)
+        return {"divergences": list(self.divergences[chain]), "acceptance rate": rate}
+
     def follow_changes(self) -> None:
         """After the user's code has run: a model that it keeps changing is run in Python."""
         if self.density.recordable and (name := self._guards.broken()):
@@ -285,8 +290,9 @@ class Session:
         state = self.chains.state_dict()
         if density is self.density:
             state["coordinates"] = {}
-        self.chains = Chains(Target(density), self._streams, self.chains.settings)
+        old, self.chains = self.chains, Chains(Target(density), self._streams, self.chains.settings)
         self.chains.load_state_dict(state)
+        self.chains.latest = old.latest
 
     def _demoted(self, values: Values) -> Values:
         return {name: self.density.data.demoted(each) for name, each in values.items()}

@@ -117,6 +117,15 @@ def test_a_hook_may_change_the_data_or_what_the_model_reads():
     assert draws.view(3, 100)[:, 30:].mean(1).tolist() == pytest.approx([0, 8, 16], abs=0.6)
 
 
+def test_a_hook_can_read_the_potential():
+    def hook(kernel, params, stage, i):
+        seen.append([kernel._potential_energy_last, kernel.potential_fn(params)])
+
+    seen = []
+    briefly(dg.NUTS(waits), WAITS, hook_fn=hook, warmup=5, draws=5, num_chains=2)
+    torch.testing.assert_close(*torch.tensor(seen).T)
+
+
 def test_either_driver_runs_the_others_kernels():
     kernel = dg.NUTS(waits)
     assert is_right(sampled(kernel, WAITS, driver=pyro.infer.MCMC, draws=700), 0.2)

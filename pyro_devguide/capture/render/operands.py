@@ -21,9 +21,7 @@ class Operands:
 
     def declarations(self) -> list[str]:
         """A line for each, which reads it from the table."""
-        names = [
-            f"{C_TYPES[value.dtype]} *{name} = " for (value, _), name in self.addresses.items()
-        ]
+        names = [f"{C_TYPES[v.dtype]} *{name} = " for (v, _), name in self.addresses.items()]
         names += [f"i64 {name} = (i64)" for name in self.integers.values()]
         return [f"{name}a[{i}];" for i, name in enumerate(names)]
 
