@@ -7,7 +7,7 @@ nav:
   - index.md
   - tutorial.md
   - migrating.md
-  - Inference: [fitting.md, sampling.md, predicting.md, log-density.md, guides.md, elbo.md, placement.md]
+  - Inference: [fitting.md, sampling.md, nuts.md, predicting.md, log-density.md, guides.md, elbo.md, placement.md]
   - Speed: [compilation.md, native.md, scaling.md, cdist.md]
   - The runner: [runner.md, data-files.md, sweeps.md]
   - api.md
@@ -15,6 +15,7 @@ nav:
       - benchmarks.md
       - benchmarks/speed.md
       - benchmarks/gradients.md
+      - benchmarks/nuts.md
       - benchmarks/fit.md
       - benchmarks/reliable.md
       - benchmarks/elbo.md

@@ -129,9 +129,11 @@ class Session:
                 self._review()
 
     def params(self) -> Values:
-        """Each site's unconstrained value, with a row for each chain."""
+        """Each site's unconstrained value, with a row for each chain, for the user's code."""
         with self._alone():
             values = self._demoted(self.chains.target.sites(self.chains.position))
+            if self.density.recordable and self._guards.broken():  # By a run of our own.
+                self._guards = self.density._watch(self.model, self.call, bool)[0]
         return {name: self.transforms[name](values[name]) for name in sorted(values)}
 
     def move_to(self, params: Mapping[str, Tensor]) -> None:
