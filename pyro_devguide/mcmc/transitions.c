@@ -248,13 +248,15 @@ ONCE void run_chain(const struct job *job, i64 index) {
 
 static void work(void *shared) {
     struct job *job = shared;
-    for (i64 index; (index = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < job->chains;)
+    for (i64 index; (index = __atomic_fetch_add(&job->next, 1, __ATOMIC_ACQ_REL)) < job->chains;)
         run_chain(job, index);
 }
 
 /* Takes `count` transitions of each chain. The rows start as zeros. */
 void dg_transitions(struct job *job) {
-    job->next = 0;
+    /* The counter orders the threads' memory too, since a sanitiser cannot see OpenMP do so. */
+    __atomic_store_n(&job->next, 0, __ATOMIC_RELEASE);
     if (job->parallel && job->threads > 1) job->parallel(work, job, job->threads, 0);
     else work(job);
+    __atomic_load_n(&job->next, __ATOMIC_ACQUIRE);
 }

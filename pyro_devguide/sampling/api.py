@@ -73,7 +73,7 @@ class MCMC(_STOCK_MCMC):  # type: ignore[misc, valid-type]
                 *(mp_context, disable_progbar, disable_validation, transforms, save_params),
             )
         self._given_transforms, self._hook, self._is_quiet = transforms, hook_fn, disable_progbar
-        self._initial = initial_params
+        self._initial, self._wanted = initial_params, num_samples  # Ctrl-C may leave fewer.
         if initial_params and num_chains == 1:
             self._initial = {name: value[None] for name, value in initial_params.items()}
 
@@ -125,7 +125,7 @@ class MCMC(_STOCK_MCMC):  # type: ignore[misc, valid-type]
             initial = {name: x.expand(self.num_chains, *x.shape) for name, x in shared.items()}
         is_on = pyro.settings.get("validate_distributions_torch")
         validates = is_on if self.disable_validation is None else not self.disable_validation
-        self.num_samples = vars(self).setdefault("_wanted", self.num_samples)
+        self.num_samples = self._wanted
         return self.kernel._open(self.warmup_steps, call, self.num_chains, initial, validates)
 
     def _saved_names(self, session: Session) -> list[str]:

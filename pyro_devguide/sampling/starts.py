@@ -21,8 +21,11 @@ _TRIES = 100  # For each chain, as in Pyro.
 _TURNS = 30
 
 
-class NotInTheseCoordinates(Exception):
-    """A start that the user gave could not be written in non-centred coordinates."""
+class NotInTheseCoordinates(ValueError):
+    """Values that the user gave could not be written in non-centred coordinates."""
+
+    def __str__(self) -> str:
+        return "These values have no non-centred form. Pass full_mass=False for the model's own."
 
 
 def dispersed(density: TrainingDensity, chains: int) -> Tensor:

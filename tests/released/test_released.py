@@ -113,7 +113,8 @@ def test_fits_of_format_2_open_whole_and_go_on(stored, name):
     means = expected_in(stored)[name]
     tolerance = 1e-4 if name == "chains" else 0.05  # A guide's means come from draws.
     assert result.summary()["mean"].tolist() == pytest.approx(means, abs=tolerance)
-    longer = result.resume() if name == "chains" else result.resume(steps=50)
+    longer = result.resume(draws=9000) if name == "chains" else result.resume(steps=50)
+    assert name != "chains" or len(longer.to_datatree()["posterior"]["draw"]) == 9000 // 8
     assert longer.summary()["mean"].tolist() == pytest.approx(means, abs=0.2)
 
 
