@@ -80,7 +80,8 @@ ONCE void stretch(const struct job *job, quad *v) {
         quad sa = {}, sb = {}, sc = {}, sd = {};
         EACH_QUAD sa += a[i] * v[i], sb += b[i] * v[i], sc += c[i] * v[i], sd += d[i] * v[i];
         const f64 *e = job->excess + k;
-        f64 ta = e[0] * total(sa), tb = e[1] * total(sb), tc = e[2] * total(sc), td = e[3] * total(sd);
+        f64 ta = e[0] * total(sa), tb = e[1] * total(sb);
+        f64 tc = e[2] * total(sc), td = e[3] * total(sd);
         EACH_QUAD v[i] += (ta * a[i] + tb * b[i]) + (tc * c[i] + td * d[i]);
     }
 }
@@ -145,7 +146,8 @@ ONCE void plant(const struct chain *chain, struct tree *leaf, const struct phase
 }
 
 /* Whether the momenta at two ends both point along a + b. */
-ONCE int spreads(const struct job *job, const quad *a, const quad *b, const quad *one, const quad *other) {
+ONCE int spreads(const struct job *job, const quad *a, const quad *b, const quad *one,
+                 const quad *other) {
     quad first = {}, second = {};
     EACH_QUAD first += (a[i] + b[i]) * one[i], second += (a[i] + b[i]) * other[i];
     return total(first) > 0 && total(second) > 0;
@@ -153,7 +155,8 @@ ONCE int spreads(const struct job *job, const quad *a, const quad *b, const quad
 
 /* Joins two trees of a `length`, and returns whether they have made no U-turn. Two of the tests
    straddle the joint, where a turn could hide. The whole trajectory favours its new half. */
-ONCE int join(struct chain *chain, struct tree *old, const struct tree *new, i64 length, int is_whole) {
+ONCE int join(struct chain *chain, struct tree *old, const struct tree *new, i64 length,
+              int is_whole) {
     const struct job *job = chain->job;
     f64 odds = __builtin_exp(new->log_weight - old->log_weight);
     if (uniform(chain) < (is_whole ? odds : 1 - 1 / (1 + odds))) {
@@ -212,14 +215,16 @@ ONCE void run_chain(const struct job *job, i64 index) {
     i64 n = job->quads, size = job->size, width = FIGURES + 3 * size;
     quad *v = job->memory + index * job->room * n;
     struct chain chain = {job, job->densities + index, 0, v + 8 * n};
-    struct phase ends[2] = {{v, v + n, v + 2 * n, v + 3 * n}, {v + 4 * n, v + 5 * n, v + 6 * n, v + 7 * n}};
+    struct phase ends[2] = {{v, v + n, v + 2 * n, v + 3 * n},
+                            {v + 4 * n, v + 5 * n, v + 6 * n, v + 7 * n}};
     struct tree trees[DEEPEST + 2], *tree = trees;
     for (quad *room = v + 9 * n; room < v + job->room * n; room += 5 * n)
         *tree++ = (struct tree){room, room + 2 * n, room + 3 * n, room + 4 * n};
     __builtin_memcpy(v, job->starts + index * size, 8 * size);
     evaluate(&chain, ends);
     for (i64 t = 0; t < job->count; t++) {
-        f64 *row = chain.row = job->rows + (index * job->count + t) * width, *momentum = (f64 *)ends->momentum;
+        f64 *row = chain.row = job->rows + (index * job->count + t) * width;
+        f64 *momentum = (f64 *)ends->momentum;
         chain.random = mixed(mixed(job->seed + index) + job->first + t);
         __builtin_memset(momentum, 0, n * sizeof(quad));
         for (i64 i = 0; i < size; i++) {
