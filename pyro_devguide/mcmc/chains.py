@@ -208,6 +208,9 @@ class Chains:
     def _shortest_batch(self) -> int:
         return self.kernel.shortest_block
 
+    def _ends_at_a_turn(self) -> bool:
+        return self.settings.ends_at_a_turn
+
     def _most_steps(self) -> int:
         """Trajectories start short, while the metric is poor."""
         settings = self.settings
@@ -223,7 +226,7 @@ class Chains:
             np.array(tuning.step_sizes),
             self._most_steps(),
             settings.duration or tuning.duration,
-            settings.ends_at_a_turn,
+            self._ends_at_a_turn(),
             is_jittered=settings.duration is None,
         )
         if self.modes is None:

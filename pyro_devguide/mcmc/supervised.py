@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_devguide.mcmc.adaptation import Settings, Tuning, rejection_for
+from pyro_devguide.mcmc.adaptation import HALF_TURN, Settings, Tuning, rejection_for
 from pyro_devguide.mcmc.chains import MOST_NOTED, Chains
 from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.mcmc.kernel import Block, Outcome
@@ -133,6 +133,10 @@ class SupervisedChains(Chains):
 
     def _shortest_batch(self) -> int:
         return _TUNING_BLOCK
+
+    def _ends_at_a_turn(self) -> bool:
+        """Along a ridge that the metric misses, plain HMC gets further for the same steps."""
+        return super()._ends_at_a_turn() and self.tuning.duration < 2 * HALF_TURN
 
     def _most_steps(self) -> int:
         """Trajectories always leave room for draws."""
