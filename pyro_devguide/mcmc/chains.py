@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_devguide.capture.runtime.base import Unavailable
+from pyro_devguide.capture.runtime.compiler import BuildError
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.mcmc.adaptation import HALF_TURN, Settings, Tuning
 from pyro_devguide.mcmc.jumps import Modes
@@ -18,6 +20,7 @@ from pyro_devguide.mcmc.kernel import Block, Kernel, Outcome, Trajectory
 from pyro_devguide.mcmc.lockstep import LockStepKernel
 from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
 from pyro_devguide.mcmc.mixing import Mixing, sd_errors, suspects
+from pyro_devguide.mcmc.native import NativeKernel
 from pyro_devguide.mcmc.target import Target
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.rng import Streams
@@ -77,16 +80,11 @@ class Chains:
     @cached_property
     def kernel(self) -> Kernel:
         if self.position.is_cpu:
-            # Imported here, so that a torch whose private interfaces have moved costs only speed.
-            from pyro_devguide.capture.runtime.base import Unavailable
-
             try:
-                from pyro_devguide.mcmc.native import NativeKernel
-
                 return NativeKernel(self.target, self.position, self._streams)
             except Unavailable:
                 pass
-            except ImportError as error:
+            except BuildError as error:
                 excuse(error)
         return LockStepKernel(self.target, self.position, self.metric, self._streams)
 

@@ -34,7 +34,7 @@ class Target:
         self._sites = Vectorized(self._sites_at, independent=True, recordable=recordable)
 
     def obstacle(self) -> str | None:
-        """Why chains cannot run on this density."""
+        """Why a fit's chains cannot run on this density: they are too long to run in Python."""
         if (function := self._function()) is None:
             cause = self.density._runs.obstacle
             return f"the model cannot be captured, because {cause}. Use tensor operations there"
@@ -48,10 +48,9 @@ class Target:
         """Why each gradient takes a run of the model in Python, if it does."""
         if (function := self._function()) is None:
             return self.density._runs.obstacle
-        return (
-            "the model draws random numbers outside its sites" * bool(function.inputs.noise_size)
-            or None
-        )
+        if function.inputs.noise_size:
+            return "the model draws random numbers outside its sites"
+        return None
 
     def compiled(self, point: Tensor) -> Map | str:
         """The value and gradient as code that C can call, or else why they are not that.
@@ -77,9 +76,8 @@ class Target:
 
         def advance(count: int) -> Tensor:
             for _ in range(count):
-                for old, new in zip(
-                    state, update(self.density.value_and_grad, state), strict=False
-                ):
+                changed = update(self.density.value_and_grad, state)
+                for old, new in zip(state, changed, strict=False):
                     old.copy_(new)
             return state[0].new_ones((), dtype=torch.bool)
 

@@ -176,6 +176,8 @@ class Session:
             lines.append(f"Non-centred: {', '.join(sorted(density.coordinates.scaled))}.")
         if density.data.promotion:
             lines.append("The density is computed in float64, since rounding would matter.")
+        if not (self._validates or self.is_potential):
+            lines.append("Validation is off, since the model fails it at every start.")
         return "\n".join(lines)
 
     @contextmanager

@@ -39,7 +39,7 @@ def kernel(request, monkeypatch):
         return LockStepKernel(target, points, Metric.diagonal(points[0]), streams)
 
     if request.param is LockStepKernel:
-        monkeypatch.setattr("pyro_devguide.mcmc.native.NativeKernel", lock_step)
+        monkeypatch.setattr("pyro_devguide.mcmc.chains.NativeKernel", lock_step)
     return request.param
 
 
