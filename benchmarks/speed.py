@@ -26,12 +26,12 @@ IRREGULAR = {"ragged": 300, "mixed": 300, "recurrent": 30, "gru": 30}
 STEPS = 3000
 # A workload, its size, and the least gain over Pyro. Loops are cut to what NumPyro can compile.
 WHOLE_RUNS = [
-    ("eight_schools", 0, 12),
-    ("logistic", 0, 10),
-    ("counts", 0, 12),
+    ("eight_schools", 0, 30),
+    ("logistic", 0, 25),
+    ("counts", 0, 30),
     ("mixture", 0, None),
     ("network", 0, None),
-    ("smoothing", 0, 25),
+    ("smoothing", 0, 75),
     ("wide", 30, None),
     ("chain", 30, None),
     ("ragged", 30, None),
@@ -100,7 +100,7 @@ def whole(device):
         yield ratio("stock", workload, size, target)
         yield ratio("numpyro", workload, size, 3)
     for workload in ("wide", "chain"):
-        yield ratio("stock", workload, 1000, 600)
+        yield ratio("stock", workload, 1000, 1000)
 
 
 def small(device):

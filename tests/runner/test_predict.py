@@ -142,7 +142,9 @@ def test_a_categorical_site_gets_probabilities_and_the_report_its_checks(project
                 pyro.sample("kind", dist.Categorical(shares), obs=kind)
     """)
     project.write("rows.csv", "kind\n" + "<b>\n" * 11 + "b\n" * 5 + "c\n")
-    project.succeeds("run", "data.columns.kind.type=category", "fit.refine=true")
+    project.succeeds("run", "data.columns.kind.type=category", "fit.chains=2", "fit.draws=3000")
+    tree = dg.load_run(project.out).to_datatree(predictive=False)
+    assert tree["posterior"]["shares"].shape == (2, 1500, 3)
     table = predict(project, "kind\nb\nb\n")[1].set_index("row")
     assert list(table) == ["kind_prob_<b>", "kind_prob_b", "kind_prob_c"]
     assert table.loc[2].tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.03)
