@@ -20,6 +20,7 @@ from torch.distributions.transforms import Transform, identity_transform
 
 from pyro_devguide import _pyro
 from pyro_devguide.calls import Call, Program
+from pyro_devguide.capture.guards.watch import Guards
 from pyro_devguide.capture.record import frames
 from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID, CaptureWarning
@@ -69,6 +70,8 @@ class Session:
         divergences: For each chain, the numbers of the draws that diverged.
         moves: For each chain, how many of its draws differ from the one before.
     """
+
+    _guards: Guards
 
     def __init__(
         self,
