@@ -250,7 +250,8 @@ def test_a_model_that_cannot_be_captured_samples_and_passes_on_its_errors():
 def test_trouble_brings_one_warning_that_names_sites():
     with pytest.warns(dg.FitWarning, match="diverged, at unusual values of .*'neck'") as caught:
         mcmc = sampled(dg.NUTS(funnel, full_mass=False, target_accept_prob=0.6), num_chains=2)
-    assert len(caught) == 1 and any(mcmc.diagnostics()["divergences"].values())
+    assert [each.filename for each in caught] == [__file__]
+    assert any(mcmc.diagnostics()["divergences"].values())
     with pytest.warns(dg.FitWarning, match="tree depth.*'[ab]'"):
         sampled(dg.NUTS(pair, full_mass=False, max_tree_depth=1))
 

@@ -42,8 +42,10 @@ def user_line() -> str:
 
 def user_level() -> int:
     """The ``stacklevel`` at which the caller's warning points at the user's code."""
-    names = (frame.f_globals.get("__name__") for frame in _frames())
-    return next((level for level, name in enumerate(names) if not is_library(name)), 1)
+    for level, frame in enumerate(_frames()):  # Not in a generator, which has a frame of its own.
+        if not is_library(frame.f_globals.get("__name__")):
+            return level
+    return 1
 
 
 def in_validation(validators: Container[str] = _VALIDATORS) -> bool:
