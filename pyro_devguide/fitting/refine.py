@@ -27,7 +27,6 @@ from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.precision import Precision
 from pyro_devguide.mcmc import SupervisedChains, Target
 from pyro_devguide.mcmc.jumps import Modes
-from pyro_devguide.parallel import ALONE
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.padding import padded
@@ -256,12 +255,11 @@ class Refinement:
                     density.unpacker.unconstrain(sampler.few_draws(1), density.data.call)
                 )
                 guess = guess.nan_to_num(0.0, 0.0, 0.0)
-                gaussian = Gaussian(guess[0])
-                gaussian.move_to(gaussian.approximate(guess[0], torch.full_like(guess[0], 0.1)))
-                search = Search(density, gaussian, ALONE, 16)
+                search = Search.from_guess(density, guess[0])
                 if density.coordinates is not None:
                     guess = centring.choose_coordinates(density, search, guess)[None]
-                self._searched = gaussian, explore(search, torch.cat([guess, density.guesses[1:]]))
+                findings = explore(search, torch.cat([guess, density.guesses[1:]]))
+                self._searched = search.gaussian, findings
         return self._searched
 
 

@@ -26,7 +26,6 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID, CaptureWarning
 from pyro_devguide.fitting.gaussian import centring
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
-from pyro_devguide.fitting.gaussian.families import Gaussian
 from pyro_devguide.fitting.gaussian.start import Search
 from pyro_devguide.fitting.precision import differs_in_float64, place_for_float64
 from pyro_devguide.mcmc import Chains, Target
@@ -37,7 +36,6 @@ from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.probes import init_to_origin
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.model.survey import Survey
-from pyro_devguide.parallel import ALONE
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.promotion import InFloat64
 from pyro_devguide.posterior.padding import padded
@@ -237,11 +235,8 @@ class Session:
 
     def _starts(self, density: TrainingDensity, count: int, initial: Any) -> Tensor:
         if density.coordinates is not None:
-            gaussian, guess = Gaussian(density.guesses[0]), density.guesses[0]
-            gaussian.move_to(gaussian.approximate(guess, torch.full_like(guess, 0.1)))
-            centring.choose_coordinates(
-                density, Search(density, gaussian, ALONE, 16), density.guesses[:2]
-            )
+            search = Search.from_guess(density, density.guesses[0])
+            centring.choose_coordinates(density, search, density.guesses[:2])
         if initial:
             return starts.at_values(density, _constrained(density, initial))
         if strategy := self.options.init_strategy:

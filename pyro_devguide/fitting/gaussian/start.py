@@ -15,7 +15,7 @@ from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Anchor, Gaussian
 from pyro_devguide.fitting.gaussian.lbfgs import Descent, Objective, minimise
 from pyro_devguide.fitting.loop.parameters import assign, flatten
-from pyro_devguide.parallel import Team
+from pyro_devguide.parallel import ALONE, Team
 
 DENSE_LIMIT = 500
 """The most latent values for which a square matrix is ever formed."""
@@ -56,6 +56,13 @@ class Search:
         self.density, self.gaussian = density, gaussian
         self._total = team.total  # Over the ranks, so that they decide alike.
         self.noise = gaussian.noise(draws, paired=True)
+
+    @classmethod
+    def from_guess(cls, density: TrainingDensity, guess: Tensor) -> Search:
+        """One in this process alone, with a narrow Gaussian of its own at ``guess``."""
+        gaussian = Gaussian(guess)
+        gaussian.move_to(gaussian.approximate(guess, torch.full_like(guess, 0.1)))
+        return cls(density, gaussian, ALONE, 16)
 
     def approach(self, guesses: Tensor) -> float:
         """Move a short way towards the modes, and return the ELBO there."""
