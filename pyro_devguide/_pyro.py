@@ -19,6 +19,9 @@ from pyro.infer.traceenum_elbo import _compute_model_factors as model_factors
 from pyro.nn import PyroModule
 from pyro.ops import special
 from pyro.optim import PyroOptim
+from pyro.optim.dct_adam import _transform_forward as to_frequencies
+from pyro.optim.dct_adam import _transform_inverse as from_frequencies
+from pyro.optim.optim import _load_state_dict
 from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger, _context_wrap
 from pyro.poutine.messenger import _bound_partial as BoundPartial
@@ -26,7 +29,14 @@ from pyro.poutine.runtime import _PYRO_STACK as HANDLERS
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 
-__all__ = ["HANDLERS", "BoundPartial", "dice_elbo", "model_factors"]
+__all__ = [
+    "HANDLERS",
+    "BoundPartial",
+    "dice_elbo",
+    "from_frequencies",
+    "model_factors",
+    "to_frequencies",
+]
 
 
 def switches() -> tuple[bool, ...]:
@@ -176,8 +186,23 @@ def optimizer_of(parameter: Tensor, optim: PyroOptim) -> Any:
         optim.grad_clip[parameter] = optim._get_grad_clip(parameter)  # type: ignore[arg-type]
         name = pyro.get_param_store().param_name(parameter)
         if (saved := waiting_states(optim).pop(name, None)) is not None:
-            optimizer.load_state_dict(saved)
-    return optim.optim_objs[parameter]
+            _load_state_dict(optimizer, saved)
+    return unscheduled(optim.optim_objs[parameter])
+
+
+def unscheduled(entry: Any) -> Any:
+    """The torch optimiser for an entry of ``optim_objs``, which may be its scheduler."""
+    return getattr(entry, "optimizer", entry)
+
+
+def dct_dim(parameter: Tensor) -> int | None:
+    """The dimension of time, along which ``DCTAdam`` also steps in the frequency domain."""
+    return getattr(parameter, "_pyro_dct_dim", None)
+
+
+def subsamples(parameter: Tensor) -> dict:
+    """The indices that plates last took of a parameter, which ``DCTAdam`` may ask for."""
+    return getattr(parameter, "_pyro_subsample", {})
 
 
 def clip_args_of(parameter: Tensor, optim: PyroOptim) -> dict:

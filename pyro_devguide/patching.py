@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +30,7 @@ def patched() -> Iterator[None]:
     That holds for ``pyro.infer``, and for every module that took them from there, such as
     ``pyro.contrib.forecast``. It is undone on exit, also in modules imported meanwhile. It holds
     for all threads. Objects made in the block, and subclasses defined in it, stay ours.
+    ``isinstance`` and ``issubclass`` answer as they would without it.
 
     Examples:
         >>> with dg.patched():
@@ -43,13 +45,39 @@ def patched() -> Iterator[None]:
     forth, back = ({id(pair[i]): pair[1 - i] for pair in _PAIRS} for i in (0, 1))
     known = _modules()
     changed = _swap(known, forth)
+    metaclasses = {ours: ours.__class__ for _, ours in _PAIRS}
+    for ours, metaclass in metaclasses.items():
+        ours.__class__ = _answering_as_pyros(metaclass)
     try:
         yield
     finally:
+        for ours, metaclass in metaclasses.items():
+            ours.__class__ = metaclass
         for namespace, name in changed:
             if id(namespace.get(name)) in back:
                 namespace[name] = back[id(namespace[name])]
         _swap([each for each in _modules() - known if not _names_us(each)], back)
+
+
+@cache
+def _answering_as_pyros(metaclass: Any) -> type:
+    """A library may still make Pyro's own class, as from a default argument, and ask what it is."""
+    twins = {ours: theirs for theirs, ours in _PAIRS}
+
+    def asked_about(kind: type) -> type | None:
+        asker = sys._getframe(2).f_globals.get("__name__", "")
+        return None if asker.partition(".")[0] in ("pyro_devguide", "abc") else twins.get(kind)
+
+    class Answering(metaclass):
+        def __instancecheck__(cls, item: Any) -> bool:
+            twin = asked_about(cls)
+            return isinstance(item, twin) if twin else super().__instancecheck__(item)
+
+        def __subclasscheck__(cls, kind: type) -> bool:
+            twin = asked_about(cls)
+            return issubclass(kind, twin) if twin else super().__subclasscheck__(kind)
+
+    return Answering
 
 
 def _swap(modules: Iterable[ModuleType], swaps: dict[int, Any]) -> list[tuple[dict, str]]:

@@ -11,7 +11,7 @@ from pyro_devguide.capture.batch.graph import BatchedGraph
 from pyro_devguide.capture.batch.inputs import Inputs
 from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.ir.passes import upstream
-from pyro_devguide.capture.ir.tape import ALL_PASSES, Tape
+from pyro_devguide.capture.ir.tape import FOR_A_PART, Tape
 from pyro_devguide.capture.record.noise import Held
 
 
@@ -30,7 +30,7 @@ class Prelude:
         reads = [window._replace(detached=True) for window in tape.reads]
         part = upstream(tape, reads)
         self.inputs = Inputs(part, arguments)
-        graph = BatchedGraph(part, self.inputs, reads, ALL_PASSES)
+        graph = BatchedGraph(part, self.inputs, reads, FOR_A_PART)
         self._function = CapturedFunction(graph, agreement.precision_of(tape))
         self._draws = [i for i, value in enumerate(tape.noise) if value in part.noise]
         self._drawn_by = [read.draws for read in tape.reads.values()]

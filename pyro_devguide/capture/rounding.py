@@ -6,6 +6,7 @@ works for any code that is made of torch's operators.
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -19,6 +20,9 @@ from pyro_devguide.rng import borrowed_generators
 
 Computation = Callable[[], Sequence[Tensor]]
 
+# These subtract a mean of their own. The bias of a layer before one has a gradient of zero.
+_CENTRING = {f"native_{kind}_norm_backward" for kind in ("batch", "layer", "group")}
+_SPARE_NOISE = 1 << 16
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -51,6 +55,7 @@ class _Rounding(Interceptor):
         super().__init__()
         self.ulps, self.eps, self.exact, self._earlier = ulps, eps, exact, iter(exact)
         self._generator = torch.Generator().manual_seed(seed)
+        self._pool, self._starts = torch.empty(0, device="cpu"), random.Random(seed)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -65,6 +70,8 @@ class _Rounding(Interceptor):
                 self._repeat(tensor)
             elif self.ulps:
                 self._disturb(tensor, max(map(Tensor.numel, operands)) / tensor.numel())
+                if op._opname in _CENTRING:
+                    self._shift(tensor)
         return result
 
     def _repeat(self, tensor: Tensor) -> None:
@@ -76,5 +83,19 @@ class _Rounding(Interceptor):
     def _disturb(self, tensor: Tensor, terms: float) -> None:
         """The error of a long sum depends on the order of its ``terms``."""
         size = self.ulps * max(1.0, terms**0.5 / 16) * max(self.eps, torch.finfo(tensor.dtype).eps)
-        noise = torch.rand(tensor.shape, generator=self._generator, device="cpu")
-        tensor.add_(tensor.nan_to_num(0.0, 0.0, 0.0) * (size * (2 * noise - 1)).to(tensor))
+        tensor.mul_(self._noise(tensor.numel()).view(tensor.shape).to(tensor).mul(size).add_(1))
+
+    def _noise(self, count: int) -> Tensor:
+        """Numbers between -1 and 1, cut from one pool, since drawing would take most of a trial."""
+        if len(self._pool) < count + _SPARE_NOISE:
+            self._pool = torch.empty(2 * count + _SPARE_NOISE, device="cpu")
+            self._pool.uniform_(-1, 1, generator=self._generator)
+        start = self._starts.randrange(len(self._pool) - count)
+        return self._pool[start : start + count]
+
+    def _shift(self, tensor: Tensor) -> None:
+        """An error that all entries share, and that therefore does not average out in their sum."""
+        size = self.ulps * max(self.eps, torch.finfo(tensor.dtype).eps)
+        tensor.add_(
+            size * self._starts.uniform(-1, 1) * tensor.nan_to_num(0.0, 0.0, 0.0).abs().max()
+        )

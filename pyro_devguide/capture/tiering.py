@@ -6,6 +6,7 @@ costs in microseconds; only their ratios matter.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from pyro_devguide.capture.runtime.base import Compilation
@@ -18,8 +19,13 @@ EAGER_NODES = 3000
 
 _EAGER_OPERATOR = 10  # Stock Pyro's step, for each operator of its forward pass.
 _REPLAYED_OPERATOR = 4
+_EAGER_ELEMENT, _REPLAYED_ELEMENT = 2.5e-3, 1.5e-3
 _MAPPED_OPERATOR = 80  # Under vmap, with its share of a backward pass.
 _COMPILER, _COMPILED_OPERATOR = 1.5e5, 200
+_COLD_OPERATOR = 1500
+_STAKE, _STAKED_STEPS = 5e5, 5  # What a first compile may cost before the run has saved anything.
+_RISKED = 0.05  # The share of eager work that may be spent on graphs which never pay.
+_FIRST_VISITS = 20_000  # By guards. Each costs about a tenth of the work behind an eager node.
 _OPERATORS_WITH_GRADIENTS = 4  # For each of a batched graph's.
 _LARGE_MATRIX = 1 << 17  # Elements. Under vmap, all the points share one pass over it.
 _CHECKED_BYTES = 1000  # In a microsecond, by the guard on an array.
@@ -44,25 +50,55 @@ def mapping_is_slower(graph: BatchedGraph, calls: float) -> bool:
     )
 
 
+def cold_native_cost(operators: int) -> float:
+    """With lowering and the trial run, which `native_cost` leaves to be paid by later runs."""
+    return _COMPILER / 2 + _COLD_OPERATOR * operators
+
+
+class Work(NamedTuple):
+    """The size of a step: its forward operators, those of its graph, and what the latter fill."""
+
+    recorded: int
+    replayed: int
+    elements: int
+
+    @property
+    def eager(self) -> float:
+        return self.recorded * _EAGER_OPERATOR + self.elements * _EAGER_ELEMENT
+
+    @property
+    def replay(self) -> float:
+        return self.replayed * _REPLAYED_OPERATOR + self.elements * _REPLAYED_ELEMENT
+
+
 class Tiering(NamedTuple):
     eager_steps: int = 0  # At most, before each capture.
     patient: bool = False  # Whether a slow compiler waits until replaying has cost as much.
     never_behind: bool = False  # And until the time saved covers a cold compile.
     recaptures: int = 7  # Those that are risked before any has paid.
 
-    def compiles_at_once(self, captures: int, compilation: Compilation) -> bool:
+    def compiles_at_once(self, captures: int, work: Work, compilation: Compilation) -> bool:
         """Whether to compile with no replay first, after so many earlier ``captures``."""
         pays_soon = compilation.is_quick and not compilation.calls_native_code
+        if self.never_behind:
+            stake = max(_STAKE / (1 + captures), _STAKED_STEPS * work.eager)
+            pays_soon &= compilation.cold_cost <= stake
         return captures < _COMPILED_AT_ONCE and (pays_soon or not self.patient)
 
     def guards_pay(self, checked_bytes: int, recorded: int) -> bool:
         return not self.eager_steps or checked_bytes < recorded * _EAGER_OPERATOR * _CHECKED_BYTES
 
-    def compiles(self, runs: int, recorded: int, replayed: int, compilation: Compilation) -> bool:
-        """Whether compiling pays now, given the operators of an eager step and of a replay."""
-        pays = replaying_is_slower(runs, replayed, compilation)
-        covered = runs * recorded * _EAGER_OPERATOR >= compilation.cold_cost
-        return pays and (covered or not self.never_behind)
+    def most_visits(self, eager_nodes: int) -> float:
+        """How many objects guards may look at, after eager steps that made so many nodes."""
+        return _FIRST_VISITS + eager_nodes if self.eager_steps else math.inf
+
+    def compiles(self, runs: int, work: Work, compilation: Compilation) -> bool:
+        """Whether compiling pays now, after so many replays."""
+        if not self.never_behind:
+            return replaying_is_slower(runs, work.replayed, compilation)
+        saved = runs * max(work.eager - work.replay, _RISKED * work.eager)
+        covered = saved >= compilation.cold_cost + Budget.CAPTURE * work.eager
+        return covered and 2 * runs * work.replay >= compilation.cost
 
 
 AT_ONCE = Tiering()
@@ -75,13 +111,13 @@ class Budget:
     """What captures may spend, in eager steps: what graphs have saved, and a little more."""
 
     CAPTURE, RECORDING = 25, 3
-    _SAVED, _RISKED = 0.8, 0.05  # By a step from a graph, and by an eager one.
+    _SAVED = 0.8  # By a step from a graph.
 
     def __init__(self, tiering: Tiering) -> None:
         self._granted, self._spent = (1 + tiering.recaptures) * self.CAPTURE, 0
 
     def covers(self, cost: int, steps: int, from_graphs: int) -> bool:
-        earned = self._SAVED * from_graphs + self._RISKED * (steps - from_graphs)
+        earned = self._SAVED * from_graphs + _RISKED * (steps - from_graphs)
         return self._spent + cost <= self._granted + earned
 
     def spend(self, cost: int) -> None:

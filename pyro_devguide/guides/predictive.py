@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -24,7 +25,7 @@ from pyro_devguide.rng import private_rng
 _FEWEST_BATCHED = 20  # Draws. Fewer take less time than a recording.
 
 
-class Predictive(PyrosPredictive):
+class Predictive(PyrosPredictive, metaclass=ABCMeta):  # `patched` cannot replace `type` itself.
     """Pyro's ``Predictive``, with the model run in the place of its guide or its data.
 
     Guide and model are recorded once, and all draws are made as a batch, whether or not the model

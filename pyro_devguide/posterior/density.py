@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pyro_devguide import _pyro
 from pyro_devguide.calls import Call, Program
-from pyro_devguide.capture.guards.reachable import guards_for
+from pyro_devguide.capture.guards.traced import guards_for
 from pyro_devguide.capture.guards.watch import Guards
 from pyro_devguide.capture.record import frames
 from pyro_devguide.data.sources import Data, Part, data_of

@@ -12,12 +12,22 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.capture.guards.watch import describe, layout_check
 from pyro_devguide.capture.record.numbers import is_number
 
 _BY_VALUE = (type(None), str, bytes, Number, range, torch.dtype, torch.device)
+_HANDLERS = {  # They are made of their options alone, and no run changes them.
+    poutine.block_messenger.BlockMessenger,
+    poutine.condition_messenger.ConditionMessenger,
+    poutine.infer_config_messenger.InferConfigMessenger,
+    poutine.mask_messenger.MaskMessenger,
+    poutine.scale_messenger.ScaleMessenger,
+    poutine.uncondition_messenger.UnconditionMessenger,
+}
 
 
 class Arguments:
@@ -36,6 +46,7 @@ class Arguments:
         self.form: list[Any] = [len(args), *kwargs]
         self._places: dict[int, int] = {}
         self._containers: dict[int, int] = {}
+        self._insides: list[Any] = []
         for item in (*args, *kwargs.values()):
             self._add(item)
 
@@ -48,11 +59,12 @@ class Arguments:
             and all(map(is_, kwargs.values(), self.kwargs.values()))
         ):
             return False
-        return all(map(is_, args, self.args)) and self._same_layouts(*self.tensors)
+        is_same = all(map(is_, args, self.args)) and not any(map(vars, self.tensors))
+        return is_same and self._same_layouts(*self.tensors)
 
     def expect_repeats(self) -> None:
         """Call while the arguments are as they were split."""
-        if not self._containers:
+        if not self._insides:
             self._same_layouts = layout_check(self.tensors)
 
     def numbers_unlike(self, others: Sequence[Any]) -> set[int]:
@@ -64,6 +76,7 @@ class Arguments:
             place = self._places.setdefault(id(item), len(self.tensors))
             if place == len(self.tensors):
                 self.tensors.append(item)
+                self._add_notes(item)
             self.form.append((place, describe(item)))
         elif is_number(item):
             self.numbers.append(item)
@@ -77,11 +90,22 @@ class Arguments:
             self.form.append(self._containers[id(item)])
         else:
             self._containers[id(item)] = len(self.form)
-            self.objects.append(type(item))
+            self._insides.append(contents)
             keyed = isinstance(contents, dict)
             self.form.append((type(item), list(contents) if keyed else len(contents)))
             for each in contents.values() if keyed else contents:
                 self._add(each)
+
+    def _add_notes(self, tensor: Tensor) -> None:
+        if notes := vars(tensor):
+            self._insides.append(notes)
+            self.form.append(list(notes))
+            for each in notes.values():
+                self._add(each)
+
+    def holders(self) -> set[int]:
+        """The ids of the containers, whose contents are in the form and so need no guards."""
+        return {*self._containers, *map(id, self._insides)}
 
     @contextmanager
     def standing_in(
@@ -96,16 +120,22 @@ class Arguments:
 
         def swapped(item: Any) -> Any:
             if id(item) in self._places:
-                return tensors[self._places[id(item)]]
+                tensor = tensors[self._places[id(item)]]
+                if id(item) not in seen and tensor is not item:
+                    seen.add(id(item))
+                    vars(tensor).update({key: swapped(each) for key, each in vars(item).items()})
+                return tensor
             if is_number(item):
                 return numbers.get(next(places), item)
             if id(item) not in self._containers or id(item) in seen:
                 return objects.get(id(item), item)
             if isinstance(item, tuple):
                 return getattr(item, "_make", type(item))([swapped(each) for each in item])
-            if type(item) is partial:
+            if isinstance(item, partial):
                 function, args, keywords = map(swapped, _contents(item))
-                return partial(function, *args, **keywords)
+                copy = type(item)(function, *args, **dict(keywords))
+                vars(copy).update(vars(item))
+                return copy
             seen.add(id(item))
             contents = _contents(item)
             for key in list(contents) if isinstance(contents, dict) else range(len(contents)):
@@ -122,9 +152,12 @@ class Arguments:
 def _contents(item: Any) -> Any:
     if isinstance(item, list | tuple | dict):
         return item
+    if type(item) is _pyro.BoundPartial:
+        return item.func, (), ()
     if type(item) is partial and not vars(item):
         return item.func, item.args, item.keywords
-    is_record = isinstance(item, SimpleNamespace) or dataclasses.is_dataclass(type(item))
+    is_record = type(item) in _HANDLERS or isinstance(item, SimpleNamespace)
+    is_record = is_record or dataclasses.is_dataclass(type(item))
     return getattr(item, "__dict__", None) if is_record else None
 
 

@@ -15,7 +15,7 @@ from pyro_devguide.capture import Uncapturable, tiering
 from pyro_devguide.capture.fork import Prelude
 from pyro_devguide.capture.guards.parts import weight
 from pyro_devguide.capture.guards.snapshot import snapshot
-from pyro_devguide.capture.guards.watch import Guards, hook_gauges
+from pyro_devguide.capture.guards.watch import Guards, Slot, hook_gauges
 from pyro_devguide.capture.record.noise import Held
 from pyro_devguide.capture.runtime.base import BAD_VALUE
 from pyro_devguide.capture.step import Disagreement, Step
@@ -24,7 +24,8 @@ from pyro_devguide.errors import INVALID, raise_if_machine_fault
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import parameters_of
 from pyro_devguide.svi.observing import Observation, observe
-from pyro_devguide.svi.optim.flat import FlatOptim, flattened
+from pyro_devguide.svi.optim.flat import FlatOptim
+from pyro_devguide.svi.optim.scheduled import flattened
 from pyro_devguide.svi.variables import Variable, can_vary
 
 _FIRST_SNAPSHOT = 100  # Runs. Its C is compiled only for a run that lasts,
@@ -47,7 +48,7 @@ class Captured:
         captures: int,
         forks: bool,
     ) -> None:
-        self.objective, call, _, self._variables, *_ = seen.setup
+        self.objective, call, _, self._variables, self._carried, *_ = seen.setup
         self.form, self.numbers = call.form, call.numbers
         self._objects = call.objects  # Kept alive, since the form holds their ids.
         self._lifted = self._variables.places if self._variables else set()
@@ -60,23 +61,31 @@ class Captured:
                 "(make it a tensor, outside the model)"
             )
         at_once = partial(policy.compiles_at_once, captures)
-        self.flat = None if optim is None or self.hooked else self._flat(seen, optim, others)
+        self._assignments, self.fingerprint = seen.assignments, seen.fingerprint
+        histories = seen.histories(is_left_open=optim is None)
+        is_outside = self.hooked or seen.inherited
+        self.flat = None if optim is None or is_outside else self._flat(seen, optim, others)
         try:
-            self.step = Step(seen.recording, self.flat, at_once, forks)
+            self.step = Step(seen.recording, self.flat, at_once, forks, histories)
         except Disagreement:
-            if seen.recording.joint:
+            if seen.recording.joint or histories:
                 raise
             seen = observe(seen.setup._replace(joint=True))
-            self.step = Step(seen.recording, self.flat, at_once, forks)
+            self.fingerprint = seen.fingerprint
+            self.step = Step(seen.recording, self.flat, at_once, forks, histories)
+        arguments = enumerate(seen.recording.arguments)
+        self._inherited = {id(tensor): i for i, tensor in arguments if tensor.requires_grad}
         self._setup = seen.setup._replace(joint=self.step.joint, only_tape=True)
         hooks = hook_gauges(list(seen.recording.leaves.values()))
         read = [*self.step.inputs.watched, *(self.prelude.inputs.watched if self.forks else ())]
+        read += self.step.excerpt.inputs.watched if self.step.excerpt else ()
         self._guards = Guards(watched + hooks, read)
         self.runs = self.audits = 0
         self.next_audit = tiering.next_audit(0, self.step.recorded_operators, self.step.compiled)
         self._unchanged: Callable[[], bool] = bool
         self._next_snapshot = 0 if len(read) + len(self.sites) > _MANY_TENSORS else _FIRST_SNAPSHOT
         self._loaded: Arguments | None = None
+        self._arguments: Sequence[Tensor] = ()
 
     @property
     def forks(self) -> bool:
@@ -93,7 +102,8 @@ class Captured:
     @property
     def runs_unattended(self) -> bool:
         """Whether a step needs nothing from Python but to be called."""
-        return self.flat is not None and not self.step.reads and self.step.consumes_gradients
+        is_closed = not (self.step.reads or self._assignments)
+        return self.flat is not None and is_closed and self.step.consumes_gradients
 
     def mismatch(self, call: Arguments) -> str | None:
         """What differs from the recorded call and state, if anything."""
@@ -101,6 +111,8 @@ class Captured:
             return "the arguments' shapes, types or values"
         if call.numbers != self.numbers and not call.numbers_unlike(self.numbers) <= self._lifted:
             return "a number among the arguments"
+        if self._carried and not self._carried.fits():
+            return self._carried.slots[0].name
         if self._unchanged():
             return None
         if broken := self._guards.broken():
@@ -119,11 +131,14 @@ class Captured:
         return [*sorted(self._lifted | places), *filter(can_vary, slots)]
 
     def inputs_for(self, call: Arguments) -> Sequence[Tensor]:
-        return [*call.tensors, *self._variables.load(call)] if self._variables else call.tensors
+        if not (self._variables or self._carried):
+            return call.tensors
+        variables = self._variables.load(call) if self._variables else []
+        return [*call.tensors, *variables, *(self._carried.load() if self._carried else ())]
 
     def load(self, call: Arguments, noise: Held) -> None:
         inputs, last, self._loaded = self.step.inputs, self._loaded, call
-        arguments = self.inputs_for(call)
+        self._arguments = arguments = self.inputs_for(call)
         inputs.load(arguments)
         inputs.hold(noise)
         if self.forks or len(arguments) > len(call.tensors):
@@ -155,14 +170,46 @@ class Captured:
             f"The optimiser runs {'inside' if self.flat else 'outside'} the graph."
         )
 
+    def gradients(self, results: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """The tensors that the update left alone, each with its gradient from a run."""
+        pairs = self.step.gradients(results)
+        if not self._inherited:
+            return pairs
+        given, places = self._given(), self._inherited
+        return [(given[places[id(t)]] if id(t) in places else t, g) for t, g in pairs]
+
     def accumulate(self, results: Sequence[Tensor]) -> None:
         """Add the gradients that a run returned to their tensors' ``.grad``."""
-        pairs = self.step.gradients(results)
-        if self.hooked:
-            torch.autograd.backward([leaf for leaf, _ in pairs], [g for _, g in pairs])
+        pairs = self.gradients(results)
+        if onward := [pair for pair in pairs if self.hooked or not pair[0].is_leaf]:
+            tensors, gradients = zip(*onward, strict=True)
+            torch.autograd.backward(tensors, gradients, retain_graph=True)
+        for leaf, gradient in () if self.hooked else pairs:
+            if leaf.is_leaf:
+                leaf.grad = gradient if leaf.grad is None else leaf.grad.add_(gradient)
+
+    def assign(self, results: Sequence[Tensor]) -> None:
+        """After a valid run, leave in Python's objects what the model would have."""
+        if self._assignments is None:
             return
-        for leaf, gradient in pairs:
-            leaf.grad = gradient if leaf.grad is None else leaf.grad.add_(gradient)
+        given, step = self._given(), self.step
+        kept = list(step.kept(results))
+        if excerpt := step.excerpt:
+            for i, tensor in zip(excerpt.places, excerpt(given, step.inputs.drawn()), strict=True):
+                kept[i] = tensor
+        self._assignments.assign(kept, given)
+
+    def carried_values(self) -> list[Slot]:
+        return [s._replace(value=s.now()) for s in self._carried.slots] if self._carried else []
+
+    def _given(self) -> list[Tensor]:
+        """The arguments of the last run, with their histories in autograd."""
+        given = list(self._arguments)
+        originals = self._carried.originals() if self._carried else []
+        for i, original in enumerate(originals, len(given) - len(originals)):
+            if isinstance(original, Tensor):
+                given[i] = original.contiguous()
+        return given
 
     def passes_audit(self, call: Arguments, noise: Held) -> bool:
         """Record again and compare, to catch a change that guards cannot see."""
@@ -183,7 +230,7 @@ class Captured:
         if seen.recording.hooked and not self.hooked:
             return False
         went_another_way = not self.forks and seen.outcomes != self._outcomes
-        return went_another_way or seen.fingerprint == self.step.fingerprint
+        return went_another_way or seen.fingerprint == self.fingerprint
 
     def _take_snapshot(self) -> None:
         """Snapshots that keep going stale are taken ever more seldom."""

@@ -20,6 +20,7 @@ from pyro_devguide.svi.objective import Objective, Unwatched
 from pyro_devguide.svi.router import FailedRecording, Router
 
 if TYPE_CHECKING:
+    from pyro_devguide.capture.guards.watch import Slot
     from pyro_devguide.capture.record.noise import Held
     from pyro_devguide.svi.captured import Captured
 
@@ -72,7 +73,11 @@ class Evaluator(Unwatched):
         handlers = [h for h in _pyro.HANDLERS if not (self._asked and _is_param_trace(h))]
         if not torch.is_grad_enabled() or (handlers and not self._asked):
             return run()
-        objective = partial(Objective, elbo._eager_loss, model, guide, elbo)
+        loss = elbo._eager_loss
+        if isinstance(model, partial) or isinstance(guide, partial):
+            # Wrappers may be made anew for each call, so they are compared part by part.
+            loss, args, model, guide = partial(_of_given, elbo), (model, guide, *args), bool, bool
+        objective = partial(Objective, loss, model, guide, elbo)
         path = self._router.route(objective, args, kwargs, handlers, subject=(elbo, model, guide))
         if path is None:
             return self._eagerly(run)
@@ -83,8 +88,9 @@ class Evaluator(Unwatched):
             with self._router.retrying(path):
                 return run()
         _announce(path)
-        pairs = path.step.gradients(results)
-        rerun = partial(self._rerun, plain, path.step.inputs.drawn())
+        pairs = path.gradients(results)
+        rerun = partial(self._rerun, plain, path.step.inputs.drawn(), path.carried_values())
+        path.assign(results)
         return _KnownGradients.apply(
             results[0], [g for _, g in pairs], rerun, *(leaf for leaf, _ in pairs)
         )
@@ -101,10 +107,16 @@ class Evaluator(Unwatched):
                 self._seeds.add(start)
         return loss
 
-    def _rerun(self, plain: Callable[[], Tensor], noise: Held) -> Tensor:
+    def _rerun(self, plain: Callable[[], Tensor], noise: Held, carried: list[Slot]) -> Tensor:
         self._router.stop("the loss is differentiated twice")
+        for slot in carried:
+            slot.put(slot.value)
         with drawing(noise):
             return plain()
+
+
+def _of_given(elbo: Capturable, _model: Any, _guide: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    return elbo._eager_loss(*args, **kwargs)
 
 
 def _is_param_trace(handler: object) -> bool:

@@ -117,7 +117,7 @@ class Exchange:
             return
         try:
             # Imported here, so that a torch whose private interfaces have moved costs only speed.
-            from pyro_devguide.svi.optim.flat import flattened
+            from pyro_devguide.svi.optim.scheduled import flattened
 
             if (flat := flattened(self._optim, self.parameters)) is not None:
                 self._update, self._flat = self._captured_update(flat), flat

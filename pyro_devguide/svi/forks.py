@@ -48,7 +48,7 @@ class Forks:
 
     def add(self, graph: Captured, outcomes: Sequence[str]) -> None:
         """Let ``graph`` serve the steps whose reads have these outcomes."""
-        self.graphs[graph.step.fingerprint] = graph
+        self.graphs[graph.fingerprint] = graph
         fork = self._root
         for outcome in outcomes:
             fork.graph, fork = graph, fork.ways.setdefault(outcome, _Fork(graph))

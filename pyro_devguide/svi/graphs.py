@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
+from operator import is_
 from typing import TYPE_CHECKING
 
 from pyro.optim import PyroOptim
+from torch import Tensor
 
-from pyro_devguide.capture.ir.tape import Read
+from pyro_devguide.capture.ir.tape import Read, Uncapturable
 from pyro_devguide.capture.tiering import Budget, Tiering
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.forks import Forks, Way
@@ -22,9 +24,10 @@ RECENT = 32  # Calls that no graph served.
 
 
 class Graphs:
-    """``last_change`` names what last made a graph unfit.
+    """The captured graphs of one loss, each with the guards under which it holds.
 
-    Unless they ``may_fork``, they keep one way of a branch at a time.
+    ``last_change`` names what last made one unfit. Unless they ``may_fork``, they keep one way of a
+    branch at a time, and assign nothing.
     """
 
     def __init__(self, tiering: Tiering) -> None:
@@ -35,6 +38,8 @@ class Graphs:
         self._kept: list[Captured] = []  # Most recently used first.
         self._forks: dict[Captured, Forks] = {}  # By their first graph, which stands for them all.
         self._unserved: deque[tuple[list, list]] = deque(maxlen=RECENT)  # Forms and numbers.
+        self._last_batch: list[Tensor] = []  # Of the calls that no graph served.
+        self._batches_differ = False
 
     def __bool__(self) -> bool:
         return bool(self._kept)
@@ -52,6 +57,8 @@ class Graphs:
                 self.last_change = change
         misses = 1 + sum(form == call.form for form, _ in self._unserved)
         self._unserved.append((call.form, call.numbers))
+        self._batches_differ = not all(map(is_, call.tensors, self._last_batch))
+        self._last_batch = call.tensors
         return Way(None, {}, misses)
 
     def add(
@@ -61,7 +68,9 @@ class Graphs:
         from pyro_devguide.svi.captured import Captured
 
         call, forking = seen.setup.call, self.may_fork and (self._turns > 1 or forks is not None)
-        seen = seen.following(self._variables(call), forking, self.may_fork)
+        if seen.assignments and not self.may_fork:
+            raise Uncapturable(f"each step changes {seen.assignments.slots[0].name}")
+        seen = seen.following(self._variables(call), forking, self.may_fork, self._batches_differ)
         if forks is not None and (way := self._shared(seen, forks)):
             return way
         if forks is None and seen.reads_a_varying_number and self._tiering.eager_steps:

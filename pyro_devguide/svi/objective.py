@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import pyro
 from pyro import poutine
 from pyro.infer.trace_elbo import Trace_ELBO
 from pyro.infer.traceenum_elbo import TraceEnum_ELBO
+from pyro.optim.dct_adam import DCTAdam
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
+from pyro_devguide import _pyro
 from pyro_devguide.elbo import SurrogateELBO
 from pyro_devguide.elbo.presets import Preset, enumerated_loss
 from pyro_devguide.placement.evidence import SelfPlaced
@@ -28,6 +31,14 @@ class Objective(NamedTuple):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.loss(self.model, self.guide, *args, **kwargs)
+
+    def roots(self) -> dict[str, Any]:
+        """Where the state begins that a step may read or write."""
+        store = pyro.get_param_store()
+        roots = {**self._asdict(), "the param store": store}
+        if getattr(getattr(self.owner, "optim", None), "pt_optim_constructor", None) is DCTAdam:
+            roots["subsamples"] = [_pyro.subsamples(p) for _, p in store.named_parameters()]
+        return roots
 
     def result(self, loss: float) -> Any:
         """What a step returns whose run had this value."""

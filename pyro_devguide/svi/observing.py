@@ -1,10 +1,11 @@
-"""Records a Pyro loss, and checks that the run had no side effect on Python state."""
+"""Records a Pyro loss, with the Python state that the run read and what it did to it."""
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from types import MappingProxyType
@@ -12,40 +13,47 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
-from pyro import poutine
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable, agreement
 from pyro_devguide.capture.fork import Prelude, outcomes
 from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.guards.parts import Probe
-from pyro_devguide.capture.guards.reachable import ReachableState, is_scratch
-from pyro_devguide.capture.guards.watch import Gauge, Slot, identity
+from pyro_devguide.capture.guards.reachable import is_scratch
+from pyro_devguide.capture.guards.traced import TracedState
+from pyro_devguide.capture.guards.watch import Gauge, Slot
 from pyro_devguide.capture.ir.passes import fingerprint, upstream
+from pyro_devguide.capture.ir.tape import Read, Window
+from pyro_devguide.capture.record.following import Following
+from pyro_devguide.capture.record.memory import Memory
 from pyro_devguide.capture.record.noise import Held, Redraw
-from pyro_devguide.capture.record.numbers import Following
 from pyro_devguide.capture.record.recorder import READS_A_VARYING_VALUE
 from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.rng import borrowed_generators
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
+from pyro_devguide.svi.state import Assignments, Carried
 from pyro_devguide.svi.variables import Variable, Variables
 
-_OPAQUE = (poutine.Trace, pyro.optim.PyroOptim, Unwatched, CapturedFunction)
+_OPAQUE = (pyro.optim.PyroOptim, Unwatched, CapturedFunction)
 _TRIALS = 200
+_TRACED_READS = 16  # To their inputs. Each takes a sweep of the tape.
 
 
 class Setup(NamedTuple):
-    """How to record. With ``variables``, even none, the numbers of ``item()`` are followed too."""
+    """How to record. Numbers among the ``variables`` or the ``carried`` need ``following``."""
 
     objective: Objective
     call: Arguments
     noise: Held
     variables: Variables | None = None
+    carried: Carried | None = None
+    following: Following | None = None
     objects: Mapping[int, Any] = MappingProxyType({})  # Stand-ins for arguments, by id.
     joint: bool = False
     only_tape: bool = False
+    most_visits: float = math.inf  # By guards.
 
 
 class Observation:
@@ -58,21 +66,43 @@ class Observation:
         self.setup = setup
         self.failure: Exception | None = None
         self.passing = False
+        self._replaced: set[int] = set()  # The holders of what was assigned, by id.
         set_up = self._run()
         if set_up and self.failure is None:  # The first run of a model creates its parameters.
-            self.recording.undo()
+            self.undo()
             set_up = self._run()
         if set_up and self.failure is None:
             self.failure = Uncapturable(f"each step changes {set_up}")
 
     @cached_property
     def fingerprint(self) -> bytes:
-        return fingerprint(self.recording.tape, self.recording.arguments)
+        assigned = self.assignments.signature.encode() if self.assignments else b""
+        return fingerprint(self.recording.tape, self.recording.arguments) + assigned
+
+    def undo(self) -> None:
+        self.recording.undo()
+        if self.assignments:
+            self._state.restore(self._replaced)
+            self._replaced = set()
 
     @property
     def outcomes(self) -> list[str]:
         """What the run read into Python."""
         return outcomes([read.value for read in self.recording.tape.reads.values()])
+
+    @property
+    def inherited(self) -> list[Tensor]:
+        """What an earlier step computed, and the loss is differentiated through."""
+        tensors = (self.recording.leaves[value] for value in self.recording.gradients)
+        return [tensor for tensor in tensors if not tensor.is_leaf]
+
+    def histories(self, is_left_open: bool) -> list[int]:
+        """The places of the kept tensors that will be differentiated, or that the caller may."""
+        places = [i for i, tensor in enumerate(self.recording.kept) if tensor.requires_grad]
+        if is_left_open or not self.assignments:
+            return places
+        successors = [self.assignments.successors.get(id(each)) for each in self.inherited]
+        return places if None in successors else [i for i in places if i in successors]
 
     @property
     def reads_a_varying_number(self) -> bool:
@@ -90,9 +120,8 @@ class Observation:
 
     def watched(self, forks: bool) -> list[Slot | Gauge]:
         """What must stay as it is now. Of a large array, that may be only the parts it reads."""
-        call, variables = self.setup.call, self.setup.variables
-        state = self._reachable({"an argument": tuple(call.objects)})
-        watched = [w for w in state.watched if identity(w) not in self._scratch]
+        call, variables, state = self.setup.call, self.setup.variables, self._state
+        watched = self._steady
         probe = Probe(watched, state.routes, call.objects)
         if probe.peepholes and not forks:  # Ways that share a graph may read different parts.
             with probe.in_slots():
@@ -101,15 +130,23 @@ class Observation:
                 watched = probe.narrowed()
         return variables.loosened(watched) if variables else watched
 
-    def following(self, variables: list[Variable], forks: bool, may_fork: bool) -> Observation:
+    def following(
+        self, variables: list[Variable], forks: bool, may_fork: bool, moving: bool
+    ) -> Observation:
         """The same run, with as many as can be followed of ``variables`` and the numbers it read.
 
-        Only a run known to have no side effect may be given followed numbers, which it might keep.
+        Only a run that is known to be undone may be given followed numbers, which it might keep.
+        ``moving`` says that the arguments' tensors differ from call to call.
         """
-        seen, device = self, self.recording.loss.device
-        while variables or seen._has_items(forks):
+        seen = plain = self._carrying()
+        device = self.recording.loss.device
+        reads = plain._to_follow(forks, moving)
+        while variables or (reads and seen is plain):
             lifted = Variables(variables, self.setup.call, device)
-            if (followed := self._followed(lifted)) is None:
+            followed = plain._agreeing(variables=lifted, following=Following(reads))
+            if followed is None and reads:  # Those stand-ins are the likeliest to be refused.
+                followed = plain._agreeing(variables=lifted, following=Following())
+            if followed is None:
                 integers = {i for i, t in lifted.numbers.items() if not t.is_floating_point()}
                 pinned = integers or set(lifted.numbers or range(len(variables)))
             elif not (pinned := followed._pinned(lifted)):
@@ -119,12 +156,23 @@ class Observation:
             variables = [each for i, each in enumerate(variables) if i not in pinned]
         for window, read in seen.recording.tape.reads.items():
             if window.value.varies and not (read.is_flag or (may_fork and read.is_integer)):
-                raise Uncapturable(f"{READS_A_VARYING_VALUE} ({read.line})")
+                cause = "a shape depends on a mask that changes" if read.is_mask else None
+                raise Uncapturable(f"{cause or READS_A_VARYING_VALUE} ({read.line})")
         return seen
 
-    def _has_items(self, forks: bool) -> bool:
-        reads = self.recording.tape.reads.items()
-        return any(r.followable and not r.is_flag and (forks or w.value.varies) for w, r in reads)
+    def _to_follow(self, forks: bool, moving: bool) -> list[Read]:
+        """The reads that may come out otherwise, and that a stand-in could avoid."""
+        tape, given = self.recording.tape, set(map(id, self.recording.arguments))
+
+        def changes(window: Window) -> bool:
+            sources = upstream(tape, [window]).inputs.values() if moving else ()
+            return any(id(source.tensor) in given for source in sources)
+
+        reads = [
+            (w, read) for w, read in tape.reads.items() if read.followable and not read.is_flag
+        ]
+        is_few = len(reads) <= _TRACED_READS
+        return [read for w, read in reads if forks or w.value.varies or (is_few and changes(w))]
 
     def _again(self, **stand_ins: Any) -> Observation | None:
         try:
@@ -133,62 +181,111 @@ class Observation:
             raise_if_machine_fault(error)
             return None
 
-    def _followed(self, variables: Variables) -> Observation | None:
-        if (seen := self._again(variables=variables)) is None:
+    def _agreeing(self, **stand_ins: Any) -> Observation | None:
+        if (seen := self._again(**stand_ins)) is None:
             return None
-        expected = self.recording.loss.detach()
-        eps = agreement.precision([expected.dtype, torch.get_default_dtype()])
-        agrees = agreement.agree([seen.recording.loss], [expected], eps, loss=0)
-        return seen if agrees else None
+        found, expected = [seen.recording.loss], [self.recording.loss.detach()]
+        if seen.setup.following and seen.setup.following.masks:  # A selection may lose them.
+            ours, theirs = seen._gradients(), self._gradients()
+            found += (ours.get(leaf, torch.zeros_like(leaf)) for leaf in theirs)
+            expected += theirs.values()
+        eps = agreement.precision([expected[0].dtype, torch.get_default_dtype()])
+        return seen if agreement.agree(found, expected, eps, loss=0) else None
+
+    def _gradients(self) -> dict[Tensor, Tensor]:
+        pairs = ((self.recording.leaves[v], g) for v, g in self.recording.gradients.items())
+        return {leaf: gradient for leaf, gradient in pairs if leaf.is_leaf}
+
+    def _carrying(self) -> Observation:
+        """The same run, with what it takes over from the step before as arguments."""
+        if not (self.assignments and (slots := self.assignments.carried)):
+            return self
+        shared, moving = self.assignments.shared, self.assignments.moving
+        carried = Carried(slots, shared, moving, self.recording.loss.device)
+        seen = self._agreeing(carried=carried, following=Following() if moving else None)
+        if seen is None or seen._read_back(carried.numbers.values()):
+            raise Uncapturable(f"each step changes {slots[0].name}")
+        return seen
 
     def _pinned(self, variables: Variables) -> set[int]:
         """The positions of the numbers that were read back as plain ones."""
-        tape, tensors = (
-            self.recording.tape,
-            self.recording.arguments[len(self.setup.call.tensors) :],
-        )
-        part = upstream(tape, [window for window, read in tape.reads.items() if not read.is_flag])
-        sources = {id(each.tensor) for each in part.inputs.values()}
-        return {i for i in variables.numbers if id(tensors[i]) in sources}
+        tensors = self.recording.arguments[len(self.setup.call.tensors) :]
+        read = self._read_back(tensors[i] for i in variables.numbers)
+        return {i for i in variables.numbers if tensors[i].data_ptr() in read}
 
-    def _reachable(self, arguments: dict[str, Any]) -> ReachableState:
-        roots = {**self.setup.objective._asdict(), "the param store": pyro.get_param_store()}
-        return ReachableState(roots | arguments, _OPAQUE)
+    def _read_back(self, numbers: Iterable[Tensor]) -> set[int]:
+        """The addresses of those ``numbers`` that Python needed plain."""
+        tape = self.recording.tape
+        part = upstream(tape, [window for window, read in tape.reads.items() if not read.is_flag])
+        sources = (each.tensor for each in part.inputs.values() if not each.part)
+        return set(map(Tensor.data_ptr, sources)) & set(map(Tensor.data_ptr, numbers))
 
     def _run(self) -> str | None:
         """Returns the name of library state that the run set up, if any."""
-        objective, call, noise, variables, objects, joint, only_tape = self.setup
+        objective, call, noise, variables, carried, following, objects, joint, only_tape, _ = (
+            self.setup
+        )
         # A tensor that the model also reaches by another way must not be taken for the argument.
         tensors = [t.detach() if _is_dense_data(t) else t for t in call.tensors]
+        self._state = state = TracedState(_OPAQUE, self.setup.most_visits)
+        self.assignments: Assignments | None = None
 
         def loss() -> Tensor:
-            with ExitStack() as modes:
-                if variables:
-                    modes.enter_context(Following())
+            state.read_all_of(objective.owner)
+            with following.in_force() if following else ExitStack():
                 return objective(*args, **kwargs)
+
+        def kept(memory: Memory) -> list[Tensor]:
+            assignments = Assignments(state, memory, arguments)
+            self.assignments = assignments if assignments.slots else None
+            return assignments.tensors
 
         with ExitStack() as stack:
             lifted, numbers = (
                 stack.enter_context(variables.standing_in(call)) if variables else ([], {})
             )
-            varying = [lifted[i] for i in variables.numbers] if variables else []
+            taken_over = stack.enter_context(carried.standing_in()) if carried else []
+            arguments = [*tensors, *lifted, *taken_over]
+            varying = [*(lifted[i] for i in (variables.numbers if variables else ())), *taken_over]
             args, kwargs = stack.enter_context(call.standing_in(tensors, numbers, objects))
-            before = self._reachable({"an argument": (*args, *kwargs.values())})
-            with ParamLog() as used, Redraw(noise) if noise else ExitStack():
+            roots = {**objective.roots(), "an argument": (*args, *kwargs.values())}
+            with state.tracing(roots), ParamLog() as used, Redraw(noise) if noise else ExitStack():
                 self.recording = Recording(
-                    loss, [*tensors, *lifted], varying, joint=joint, only_tape=only_tape
+                    loss, arguments, varying, joint=joint, only_tape=only_tape, kept=kept
                 )
-            changed = [each for each in before.watched if each.changed()]
+            set_up = self._review(call.holders() | {id(vars(t)) for t in arguments})
+            if carried or variables:  # Before the stand-ins go, since this puts them back.
+                self.undo()
         self.sites = dict(used.trace.nodes)
-        self._scratch = {identity(each) for each in changed if is_scratch(each)}
-        set_up = next((each.name for each in changed if not is_scratch(each)), None)
+        return set_up
 
-        if hidden := before.hidden_state():
+    def _review(self, unguarded: set[int]) -> str | None:
+        """Sort what the run touched into what stayed, what it assigned, and side effects."""
+        state, assignments = self._state, self.assignments
+        self._steady, changed = list[Slot | Gauge](), list[Slot | Gauge]()
+        covered = assignments.covered if assignments else set()
+        for each in state.watched:
+            if each.changed():
+                changed.append(each)
+            elif id(each.holder) not in unguarded and id(each.holder) not in covered:
+                self._steady.append(each)
+        changed += (slot for slot in state.overwritten() if slot.users)
+        self._replaced = covered | (assignments.holders if assignments else set())
+        changed = [each for each in changed if not (assignments and assignments.explains(each))]
+        set_up = next((each.name for each in changed if not is_scratch(each)), None)
+        mark = next((each.name for each in changed if each.users), None)
+        if assignments and not mark:
+            is_given = (slot.name for slot in assignments.slots if id(slot.holder) in unguarded)
+            # A run that sets a library up cannot be repeated, so its assignments must stand.
+            mark = assignments.obstacle or set_up or next(is_given, None)
+
+        taken_over = set(map(id, assignments.before.leaves if assignments else ()))
+        if hidden := state.hidden_state():
             self.failure = Uncapturable(hidden)
-        elif mark := next((each.name for each in changed if each.users), None):
+        elif failure := self.recording.failure_but_for(taken_over):
+            self.failure, self.passing = failure, set_up is not None
+        elif mark:
             self.failure, self.passing = Uncapturable(f"each step changes {mark}"), True
-        else:
-            self.failure, self.passing = self.recording.failure, set_up is not None
         return set_up
 
 
@@ -197,7 +294,7 @@ def observe(setup: Setup) -> Observation:
     with warnings.catch_warnings(), borrowed_generators():
         warnings.simplefilter("ignore")  # The first recording has shown the model's own.
         seen = Observation(setup)
-    seen.recording.undo()
+    seen.undo()
     if seen.failure is not None:
         raise seen.failure
     return seen

@@ -128,7 +128,11 @@ class Router(Unwatched):
         """Wraps the eager step that replaces a run which failed an assumption."""
         with drawing(graph.step.inputs.drawn(), checked=graph.step.program.on_accelerator):
             yield
-        if graph.step.reads and not graph.forks:  # No error, so the model took the other way.
+        if line := graph.step.check_of_draws:
+            self._pause(f"it may branch on a draw that cannot be repeated ({line})")
+            self.graphs.clear()
+            self.current = None
+        elif graph.step.reads and not graph.forks:  # No error, so the model took the other way.
             self.graphs.took_another_way(graph)
             self.current, self.reason = None, f"{self.graphs.last_change} changed"
 
@@ -158,12 +162,18 @@ class Router(Unwatched):
         waits = forks is None and self.steps <= graphs.next_capture
         if recurs and affordable and not waits:
             return True
+        if graphs.captures:
+            self.reason = self._waiting()
         is_hardly_served = self.steps > _PATIENCE and 10 * self._runs < self.steps
         if is_hardly_served or not waits:
             self.reason = f"captures would not pay, given the changes in {graphs.last_change}"
         if is_hardly_served or not (affordable or forks or waits):
             self._fall_back(self.reason)
         return False
+
+    def _waiting(self) -> str:
+        change = self.graphs.last_change
+        return f"too few have been taken to pay for another capture, given the changes in {change}"
 
     def _run(self, graph: Captured) -> Captured:
         self._runs += 1
@@ -177,10 +187,9 @@ class Router(Unwatched):
         if graph.runs >= graph.next_audit and not graph.passes_audit(call, noise):
             self._distrust(graph)
             return None
-        if not (step.compiled or step.obstacle):
-            sizes = step.recorded_operators, step.program.size
-            if self._tiering.compiles(graph.runs, *sizes, step.compilation):
-                step.compile()
+        is_settled = step.compiled or step.obstacle
+        if not is_settled and self._tiering.compiles(graph.runs, step.work, step.compilation):
+            step.compile()
         if step.obstacle and step.obstacle != self._obstacle:
             self._obstacle = step.obstacle
             _log.warning("pyro_devguide: steps are %s: %s", step.backend.description, step.obstacle)
@@ -198,14 +207,15 @@ class Router(Unwatched):
         forks = self._way.forks
         objective = forks.objective if forks else make_objective()
         objective.set_up(call.args, call.kwargs)
-        seen = Observation(Setup(objective, call, self._way.noise))
+        most_visits = self._tiering.most_visits(self._eager_nodes)
+        seen = Observation(Setup(objective, call, self._way.noise, most_visits=most_visits))
         if seen.failure is not None:
             self._failures += 1
             self.reason = _cause(seen.failure)
             if not seen.passing or self._failures >= _TRIES:
                 self._pause(self.reason)
             return FailedRecording(seen.recording.loss, seen.sites, objective)
-        seen.recording.undo()
+        seen.undo()
         if not seen.recording.finite:
             self.reason = "the loss or a gradient is not finite"
             if seen.recording.hooked:  # A hook may mend them, and so for every step.
@@ -216,7 +226,7 @@ class Router(Unwatched):
         except Exception as error:
             self._pause(_cause(error))
             return None
-        self._failures, self.reason = 0, "too few have been taken to pay for another capture"
+        self._failures, self.reason = 0, self._waiting()
         return self._way.graph and self._use(self._way.graph, call)
 
     def _distrust(self, graph: Captured) -> None:

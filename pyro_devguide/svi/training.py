@@ -112,8 +112,9 @@ class SVI(pyro.infer.SVI):
         loss = results[0].item()
         if math.isnan(loss):
             return loss
-        if len(results) > 1:
+        if not graph.step.consumes_gradients:
             graph.accumulate(results)
+        graph.assign(results)
         if graph.flat is None:
             self._update(graph.parameters)
         else:

@@ -45,7 +45,7 @@ class Variables:
     def loosened(self, watched: list[Slot | Gauge]) -> list[Slot | Gauge]:
         """``watched``, with only the kind of each variable left to guard."""
         return [
-            Gauge(_kind_in, w, _kind(w.value), w.name, w.users)
+            Gauge(_kind_in, w, _kind_in(w), w.name, w.users)
             if isinstance(w, Slot) and identity(w) in self._slots
             else w
             for w in watched

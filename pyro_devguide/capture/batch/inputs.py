@@ -114,8 +114,8 @@ class Inputs:
         for originals, copies in self._scatters:
             torch._foreach_copy_(originals, copies)
 
-    def draw(self) -> None:
-        for fill in self._fills:
+    def draw(self, anew: bool = True) -> None:
+        for fill in self._fills if anew else ():
             fill()
         while self._held:
             draw, (_, values) = self._held.popitem()

@@ -16,6 +16,7 @@ from pyro_devguide.capture.guards.watch import WRITERS, Gauge, Slot
 Path = tuple[Callable[[Any], Any], ...]
 
 _MOST_PARTS = 64
+_BYTES_FOR_AN_ITEM = 30
 _DESCRIPTIONS = {"shape", "ndim", "size", "dtype", "nbytes"}
 _INDEXERS = {"iloc", "loc", "iat", "at", "values"}
 
@@ -82,7 +83,9 @@ class Probe:
         self, watched: Sequence[Slot | Gauge], routes: Mapping[int, int], arguments: Sequence[Any]
     ) -> None:
         self._watched = watched
-        large = {id(w.holder): w.holder for w in watched if weight(w) >= LARGE}
+        large = {
+            id(w.holder): w.holder for w in watched if w.read is contents and weight(w) >= LARGE
+        }
         slots = (w for w in watched if isinstance(w, Slot) and w.read in WRITERS)
         self._slots = [slot for slot in slots if id(slot.value) in large]
         replaced = [*(id(slot.value) for slot in self._slots), *map(id, arguments)]
@@ -115,5 +118,7 @@ class Probe:
 
 
 def weight(watched: Slot | Gauge) -> int:
-    """How many bytes a check reads, if it reads a whole array or table."""
+    """How many bytes a check reads, or could in its time, if it reads a whole container."""
+    if isinstance(watched, Gauge) and isinstance(watched.value, list | frozenset):
+        return _BYTES_FOR_AN_ITEM * len(watched.value)
     return size_of(watched.holder) if watched.read is contents else 0

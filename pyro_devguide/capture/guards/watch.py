@@ -45,7 +45,19 @@ class Slot(NamedTuple):
     users: bool  # Whether the user's code, rather than a library's, can see it.
 
     def changed(self) -> bool:
-        return not same(self.read(self.holder, self.key), self.value)
+        return not same(self.now(), self.value)
+
+    def now(self) -> Any:
+        return self.read(self.holder, self.key)
+
+    def put(self, value: Any) -> None:
+        """Only for a slot that is read in one of the ways of `WRITERS`."""
+        if value is not MISSING:
+            WRITERS[self.read](self.holder, self.key, value)
+        elif self.read is dict.get:
+            self.holder.pop(self.key, None)
+        elif self.now() is not MISSING:
+            delattr(self.holder, self.key)
 
 
 class Gauge(NamedTuple):

@@ -25,6 +25,7 @@ from pyro_devguide.capture.ir.tape import (
 
 aten = torch.ops.aten
 _SLICE_GRADIENTS = (aten.select_backward.default, aten.slice_backward.default)
+_NOT_FINITE = (aten.isnan.default, aten.isinf.default)
 _LARGEST_STACKED_TERM = 4096  # Elements. Stacking larger terms costs more than it saves.
 
 
@@ -56,6 +57,23 @@ def assume_reads(tape: Tape, passes: Passes) -> None:
     builder = Builder(tape, passes)
     for window, read in tape.reads.items():
         builder.assume_shows(window, read.value)
+
+
+def assume_numbers_stay_finite(tape: Tape, passes: Passes) -> str | None:
+    """Take checks for NaN or infinity for validation, where they depend on a random operator.
+
+    No other branch may, since its draws cannot be repeated. Returns the line of such a check.
+    """
+    line = None
+    for window, read in list(tape.reads.items()):
+        node = window.value.node
+        while node is not None and node.op is aten.any.default:
+            node = node.operands[0].value.node
+        is_check = read.is_flag and node is not None and node.op in _NOT_FINITE and not read.value
+        if is_check and any(each.drawn for each in upstream(tape, [window]).nodes):
+            Builder(tape, passes).assume_shows(window, tape.reads.pop(window).value)
+            line = read.line
+    return line
 
 
 def on_gradient_path(nodes: Sequence[Node], outputs: Iterable[Window]) -> set[Node | None]:
@@ -176,7 +194,8 @@ def fingerprint(tape: Tape, arguments: Sequence[torch.Tensor]) -> bytes:
         digest.update(repr((id(node.op), node.args, node.kwargs, describe(node.operands))).encode())
         for value in node.outputs:
             numbers.setdefault(value, len(numbers))
-    ends = describe([*tape.outputs, *tape.writes.values(), *tape.assumptions, *tape.reads])
+    results = [*tape.outputs, *tape.kept, *tape.writes.values()]
+    ends = describe([*results, *tape.assumptions, *tape.reads])
     laws = [(noise.law, value.shape) for value, noise in tape.noise.items()]
     digest.update(repr((sources, ends, laws)).encode())
     return digest.digest()

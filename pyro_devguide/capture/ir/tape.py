@@ -39,6 +39,7 @@ class Passes(NamedTuple):
 
 
 ALL_PASSES = Passes()
+FOR_A_PART = Passes(flatten=False)  # Flattening edits nodes, which a part shares with its tape.
 
 
 @dataclass(eq=False, slots=True)
@@ -174,7 +175,12 @@ class Read(NamedTuple):
     value: Tensor
     line: str
     draws: int
-    followable: bool  # Whether it may have been by `item()`, which can return a stand-in.
+    followable: bool  # Whether it may have been by a call that can return a stand-in.
+    scope: dict | None = None  # The globals of the user's code there.
+
+    @property
+    def is_mask(self) -> bool:
+        return self.value.dtype is torch.bool and not self.is_flag
 
     @property
     def is_flag(self) -> bool:
@@ -196,6 +202,7 @@ class Tape:
     inputs: dict[Value, Input] = field(default_factory=dict)
     noise: dict[Value, Noise] = field(default_factory=dict)
     outputs: list[Window] = field(default_factory=list)
+    kept: list[Window] = field(default_factory=list)  # Other results, which the code holds on to.
     writes: dict[Value, Window] = field(default_factory=dict)  # Inputs changed in place.
     assumptions: dict[Window, None] = field(default_factory=dict)  # Booleans that must hold.
     reads: dict[Window, Read] = field(default_factory=dict)  # It holds only for these values.

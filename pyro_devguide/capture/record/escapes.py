@@ -16,7 +16,8 @@ from pyro_devguide.capture.record.unfused import unfused
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
 # The dispatcher sees these too, except inside a constructor such as ``torch.Tensor([a, b])``.
-_READERS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}
+_CONVERSIONS = {Tensor.__float__, Tensor.__int__}
+_READERS |= {*_CONVERSIONS, Tensor.__index__}
 _PRINTERS = {Tensor.__repr__, Tensor.__format__}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _REFUSED = {
@@ -54,17 +55,20 @@ class _Escapes(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func in _CONSTRUCTORS:
             return _constructed(func, args, kwargs)
+        read = args[0]
+        if func is Tensor.__int__ and read.is_floating_point():
+            read = read.detach().trunc()  # All that Python will see, and it may well come up again.
         with self._paused():
-            self.recorder.attempt(self._note, func, args)
+            self.recorder.attempt(self._note, func, read)
         return func(*args, **kwargs)
 
-    def _note(self, func: Any, args: tuple) -> None:
+    def _note(self, func: Any, tensor: Tensor) -> None:
         if func in _REFUSED:
             raise Uncapturable(_REFUSED[func])
         if func is Tensor.register_hook:
             self.recorder.hides_gradients = True
         else:
-            self.recorder.assume_unchanged(args[0])
+            self.recorder.assume_unchanged(tensor, False, func in _CONVERSIONS)
 
     def _index(self, tensor: Tensor, index: Any) -> Tensor:
         """torch reads a 0-dim index into Python. For a sampled one, gather instead."""

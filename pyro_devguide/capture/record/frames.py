@@ -32,12 +32,18 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _user_frame() -> FrameType | None:
+    return next((f for f in _frames() if not is_library(f.f_globals.get("__name__"))), None)
+
+
 def user_line() -> str:
     """Where the user's code is now."""
-    for frame in _frames():
-        if not is_library(frame.f_globals.get("__name__")):
-            return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
-    return "library code"
+    frame = _user_frame()
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else "library code"
+
+
+def user_globals() -> dict | None:
+    return frame.f_globals if (frame := _user_frame()) else None
 
 
 def user_level() -> int:

@@ -13,10 +13,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.tape import Input, Shape, Uncapturable, Value, Window, row_major
 from pyro_devguide.capture.ir.windows import positions
+from pyro_devguide.capture.record import frames
 
 aten = torch.ops.aten
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
+COMPUTED_OUTSIDE = "a tensor that needs gradients was computed outside the step"
 _LARGEST_KEPT = 16  # Elements.
 
 Region = tuple[Shape, Shape, int]  # Shape, strides and offset.
@@ -120,11 +122,13 @@ class Memory:
 
     Tensors made during the run are known by their storage, which covers all their views. Those
     from outside are known by identity, since a batch and the data set it was cut from share a
-    storage yet are different inputs.
+    storage yet are different inputs. ``inherited`` has, by id, where each of them was first used
+    that came with a history in autograd.
     """
 
     def __init__(self, builder: Builder, closed: bool) -> None:
         self.builder, self._closed = builder, closed
+        self.inherited: dict[int, str] = {}
         self._by_storage: dict[int, Cell] = {}
         self._by_identity: dict[int, tuple[Cell, Tensor]] = {}
         self._outside: dict[Cell, tuple[Value, Tensor]] = {}
@@ -147,8 +151,10 @@ class Memory:
         """Make a tensor from outside an input of the tape."""
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise Uncapturable(f"it computes with a {type(tensor).__name__}")
-        if tensor.grad_fn is not None or (source.part and source.tensor.requires_grad):
-            raise Uncapturable("a tensor that needs gradients was computed outside the step")
+        if source.part and source.tensor.requires_grad:
+            raise Uncapturable(COMPUTED_OUTSIDE)
+        if tensor.grad_fn is not None:
+            self.inherited[id(tensor)] = frames.user_line()
         memory = span(tensor.detach())
         value = Value(tuple(memory.shape), tensor.dtype, tensor.device)
         value.differentiable = tensor.requires_grad and not self._closed
@@ -182,6 +188,14 @@ class Memory:
         return (
             cell in self._outside and self.builder.tape.inputs[self._outside[cell][0]][0] is tensor
         )
+
+    def source(self, tensor: Tensor) -> Tensor | None:
+        """The tensor from outside whose memory this one shares, if any."""
+        known = self._by_identity.get(id(tensor))
+        if known is None:
+            return None if storage_address(tensor) in self._by_storage else tensor
+        outside = self._outside.get(known[0])
+        return None if outside is None else self.builder.tape.inputs[outside[0]].tensor
 
     def read(self, tensor: Tensor, tracked: bool = False) -> Window:
         """What ``tensor`` shows now. Gradients pass through it only if it is ``tracked``."""

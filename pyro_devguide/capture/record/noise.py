@@ -50,7 +50,7 @@ def _permutation(out: Tensor, size: int) -> None:
 def shorten_permutations(tape: Tape) -> None:
     """Draw only the start that is used, so that a subsample's cost does not grow with the data."""
     used = {v: 1 for v, noise in tape.noise.items() if noise.law[0] is _permutation}
-    ends = [*tape.outputs, *tape.writes.values(), *tape.assumptions] if used else []
+    ends = [*tape.outputs, *tape.kept, *tape.writes.values(), *tape.assumptions] if used else []
     for window in chain(ends, *(node.operands for node in tape.nodes if used)):
         if window.value in used:
             last = window.offset + sum(map(mul, window.strides, (n - 1 for n in window.shape)))

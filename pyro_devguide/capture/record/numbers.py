@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from pyro_devguide.capture.record import frames
 
@@ -47,7 +46,7 @@ class FollowedNumber:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call_with_tensors(func, args, kwargs or {})
+        return call_with_tensors(func, args, kwargs or {})
 
     def read(self) -> Any:
         float(self.tensor)
@@ -63,22 +62,54 @@ class FollowedNumber:
         return bool(self.tensor != 0)
 
 
-class Following(TorchFunctionMode):
-    """Makes ``item()`` return a followed number, and gives torch tensors in place of those."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.item or args[0].dtype is torch.bool or args[0].is_complex():
-            return _call_with_tensors(func, args, kwargs or {})
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            number = args[0].item()
-        tensor = args[0].detach().reshape(())
-        return FollowedNumber(number, tensor.to(dtype_for(number, tensor.device), copy=True))
+def followed(tensor: Tensor) -> FollowedNumber:
+    """What ``tensor.item()`` gives."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        number = tensor.item()
+    single = tensor.detach().reshape(())
+    return FollowedNumber(number, single.to(dtype_for(number, tensor.device), copy=True))
 
 
-def _call_with_tensors(func: Any, args: tuple, kwargs: dict) -> Any:
+def is_followable(tensor: Any) -> bool:
+    is_single = type(tensor) is Tensor and tensor.numel() == 1
+    return is_single and tensor.dtype is not torch.bool and not tensor.is_complex()
+
+
+class _Conversion(type):
+    """The class of a stand-in for ``int`` or ``float``, whose own results cannot be followed."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        plain: Any = cls.__base__
+        if kwargs or len(args) != 1:
+            return plain(*args, **kwargs)
+        given = followed(args[0]) if is_followable(args[0]) else args[0]
+        if type(given) is not FollowedNumber:
+            return plain(given)
+        number, tensor = plain(given.number), given.tensor
+        return FollowedNumber(number, tensor.to(dtype_for(number, tensor.device)))
+
+    def __instancecheck__(cls, item: Any) -> bool:
+        return isinstance(item, cls.__base__)  # type: ignore[arg-type]
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls.__base__)  # type: ignore[arg-type]
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+CONVERSIONS = {kind.__name__: _Conversion(kind.__name__, (kind,), {}) for kind in (int, float)}
+
+
+def call_with_tensors(func: Any, args: tuple, kwargs: dict) -> Any:
     def replaced(item: Any) -> Any:
         if type(item) in (list, tuple):
             return type(item)(map(replaced, item))
+        if type(item) is _Conversion:
+            return item.__base__
         if type(item) is not FollowedNumber:
             return item
         if not item.tensor.is_floating_point():
@@ -95,7 +126,7 @@ def _mirrored(op: Callable, reflected: bool = False) -> Callable:
     def method(*operands: Any) -> Any:
         operands = operands[::-1] if reflected else operands
         if any(isinstance(each, Tensor) for each in operands):
-            return _call_with_tensors(op, operands, {})
+            return call_with_tensors(op, operands, {})
         if not all(type(each) in (FollowedNumber, bool) or is_number(each) for each in operands):
             return op(*(x.read() if type(x) is FollowedNumber else x for x in operands))
         if op is operator.eq and frames.in_validation(_SHORTCUTS):

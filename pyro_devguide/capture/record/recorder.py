@@ -114,7 +114,9 @@ class Recorder(noise.Interceptor):
                 self.attempt(finish, result)
         return result
 
-    def assume_unchanged(self, tensor: Tensor, checking: bool = False, item: bool = False) -> None:
+    def assume_unchanged(
+        self, tensor: Tensor, checking: bool = False, followable: bool = False
+    ) -> None:
         """Python has seen the values of ``tensor``: the tape holds only while they stay."""
         window = self.memory.read(tensor)
         if window.value.constant is not None:
@@ -123,9 +125,11 @@ class Recorder(noise.Interceptor):
         if checking or (is_flag and frames.in_validation()):
             self.builder.assume_shows(window, tensor)
             return
-        if window.value.varies and not (is_flag or (self._forking and tensor.numel() == 1)):
+        may_vary = is_flag or (self._forking and (followable or tensor.numel() == 1))
+        if window.value.varies and not may_vary:
             raise Uncapturable(READS_A_VARYING_VALUE)
-        read = Read(tensor.detach().clone(), frames.user_line(), len(self.tape.noise), item)
+        seen, draws = tensor.detach().clone(), len(self.tape.noise)
+        read = Read(seen, frames.user_line(), draws, followable, frames.user_globals())
         self.tape.reads.setdefault(window._replace(detached=True), read)
         if self._forking and read.is_integer and not window.shape:
             self._integers_read[int(read.value)] = window._replace(detached=True)
@@ -214,9 +218,10 @@ class Recorder(noise.Interceptor):
         if op is aten.masked_select.default and args[0].shape == args[1].shape:
             return self._on_pure(aten.index.Tensor, (args[0], [args[1]]), {})
         for tensor in (a for a in args if isinstance(a, Tensor)):
-            if self.memory.read(tensor).value.varies:
+            is_mask = op is aten.nonzero.default and tensor.dtype is torch.bool and self._forking
+            if self.memory.read(tensor).value.varies and not is_mask:
                 raise Uncapturable(f"the shape that {op} returns depends on values that change")
-            self.assume_unchanged(tensor)
+            self.assume_unchanged(tensor, followable=is_mask)
 
         def finish(result: Any) -> None:
             for tensor in _listed(result):
@@ -307,7 +312,7 @@ class Recorder(noise.Interceptor):
 
     def _on_read(self, op: Any, args: tuple, kwargs: dict) -> Finish | None:
         if op._opname not in ("equal", "allclose"):
-            self.assume_unchanged(args[0], checking=op._schema.returns == [], item=True)
+            self.assume_unchanged(args[0], checking=op._schema.returns == [], followable=True)
         elif args[0].shape == args[1].shape or op._opname == "allclose":
             compare = torch.eq if op._opname == "equal" else torch.isclose
             with self, torch.no_grad():

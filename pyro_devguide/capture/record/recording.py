@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.ir.passes import assume_reads
+from pyro_devguide.capture.ir.passes import assume_numbers_stay_finite, assume_reads
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
 from pyro_devguide.capture.record.autograd import hooks_set_aside, is_hooked
 from pyro_devguide.capture.record.escapes import running
+from pyro_devguide.capture.record.memory import COMPUTED_OUTSIDE, Memory
 from pyro_devguide.capture.record.recorder import Recorder
 from pyro_devguide.errors import INVALID
 from pyro_devguide.rng import borrowed_generators, generator_states
@@ -53,6 +54,8 @@ def record(
     tape = recorder.tape
     if recorder.failure is not None:
         raise recorder.failure
+    if line := next(iter(recorder.memory.inherited.values()), None):
+        raise Uncapturable(f"{COMPUTED_OUTSIDE} ({line})")
     if line := next((read.line for w, read in tape.reads.items() if w.value.varies), None):
         raise Uncapturable(f"it branches on a value ({line})")
     assume_reads(tape, ALL_PASSES)
@@ -69,10 +72,12 @@ class Recording:
     from the tape, or if ``joint`` is given, the backward pass is recorded too.
 
     ``arguments`` are the tensors that later calls replace; ``varying`` those among them that
-    stand for a Python number which changes at every step.
+    change at every step.
 
     The leaves' hooks may log, so they are not recorded. If ``hooked``, they are still to be run.
     With ``only_tape``, a backward pass that is not recorded is not run.
+
+    ``kept`` is called after the forward pass. It gives the tensors that outlive the run.
     """
 
     @collector_paused()
@@ -84,6 +89,7 @@ class Recording:
         passes: Passes = ALL_PASSES,
         joint: bool = False,
         only_tape: bool = False,
+        kept: Callable[[Memory], Sequence[Tensor]] = lambda memory: (),
     ) -> None:
         self.arguments, self.passes, self._only_tape = arguments, passes, only_tape
         self._rewind = generator_states()
@@ -91,6 +97,8 @@ class Recording:
         self.tape: Tape = recorder.tape
         self.leaves: dict[Value, Tensor] = {}
         self.hooked = False
+        self.kept: Sequence[Tensor] = ()
+        self.check_of_draws: str | None = None  # See `assume_numbers_stay_finite`.
         self.gradients: dict[Value, Tensor] = {}
         for tensor in arguments:
             recorder.attempt(self._admit, tensor, any(tensor is v for v in varying))
@@ -101,11 +109,17 @@ class Recording:
             recorder.memory.undo()
             raise
         self.joint = joint or recorder.hides_gradients
-        recorder.attempt(self._close)
+        recorder.attempt(self._close, kept)
 
     @property
     def failure(self) -> Uncapturable | None:
-        return self._recorder.failure
+        return self.failure_but_for(())
+
+    def failure_but_for(self, carried: Container[int]) -> Uncapturable | None:
+        """The failure, were the tensors with these ids to be given as arguments."""
+        inherited = self._recorder.memory.inherited.items()
+        line = next((line for key, line in inherited if key not in carried), None)
+        return Uncapturable(f"{COMPUTED_OUTSIDE} ({line})") if line else self._recorder.failure
 
     @property
     def finite(self) -> bool:
@@ -118,23 +132,29 @@ class Recording:
         self._rewind()
 
     def _admit(self, tensor: Tensor, varies: bool) -> None:
-        if tensor.requires_grad:
+        if tensor.requires_grad and not varies:
             raise Uncapturable("an argument requires gradients")
         if tensor.layout is torch.strided and tensor.numel():
             self._recorder.memory.admit(tensor, Input(tensor), varies)
+            self._recorder.memory.inherited.pop(id(tensor), None)
 
-    def _close(self) -> None:
+    def _close(self, kept: Callable[[Memory], Sequence[Tensor]]) -> None:
         if not isinstance(self.loss, Tensor) or self.loss.numel() != 1:
             raise Uncapturable("the loss is not a tensor with one element")
-        self._recorder.memory.cell(self.loss)
+        memory = self._recorder.memory
+        memory.cell(self.loss)
+        self.kept = kept(memory)
+        self.tape.kept = [memory.read(tensor, tracked=True) for tensor in self.kept]
         self.leaves = {
             v: source.tensor for v, source in self.tape.inputs.items() if v.differentiable
         }
         tensors = list(self.leaves.values())
         self.hooked = any(map(is_hooked, tensors))
-        with hooks_set_aside(tensors), running(self._recorder) if self.joint else nullcontext():
-            self._differentiate(tensors)
+        if not memory.inherited:  # Their history may serve only once.
+            with hooks_set_aside(tensors), running(self._recorder) if self.joint else nullcontext():
+                self._differentiate(tensors)
         self._recorder.finish([self.loss, *(self.gradients.values() if self.joint else ())])
+        self.check_of_draws = assume_numbers_stay_finite(self.tape, self.passes)
 
     def _differentiate(self, tensors: Sequence[Tensor]) -> None:
         if tensors and self.loss.requires_grad and (self.joint or not self._only_tape):

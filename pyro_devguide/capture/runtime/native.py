@@ -12,7 +12,7 @@ from pyro_devguide.capture.runtime.base import Backend, Compilation
 from pyro_devguide.capture.runtime.executable import Executable
 from pyro_devguide.capture.runtime.program import Program
 from pyro_devguide.capture.runtime.workspace import Workspace
-from pyro_devguide.capture.tiering import native_cost
+from pyro_devguide.capture.tiering import cold_native_cost, native_cost
 
 
 def covers(tape: Tape) -> bool:
@@ -32,7 +32,7 @@ class NativeCompilation(Compilation):
 
     def __init__(self, program: Program, steady: Container[int]) -> None:
         self._tape, self._steady = program.tape, steady
-        self.cost = self.cold_cost = native_cost(program.size)
+        self.cost, self.cold_cost = native_cost(program.size), cold_native_cost(program.size)
         self.calls_native_code = bool(program.calls)
 
     def backends(self, tensors: Sequence[Tensor]) -> Iterable[Backend]:

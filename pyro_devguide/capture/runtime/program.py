@@ -40,6 +40,7 @@ class Program:
         tape.nodes = pruned(tape.nodes, [*tape.outputs, *tape.writes.values()])
         self.written = [i for i, value in enumerate(tape.inputs) if value in tape.writes]
         self.size = len(tape.nodes)
+        self.elements = sum(v.size for node in tape.nodes for v in node.outputs if v is not None)
         # The compiled functions that it calls, which it keeps alive.
         self.calls = [CALLEES[node.args[1]] for node in tape.nodes if node.op is CALL]
         self.uploaded = uploads.move_to_device(tape)

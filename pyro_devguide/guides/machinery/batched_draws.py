@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture import Uncapturable
-from pyro_devguide.capture.guards.reachable import guards_for
+from pyro_devguide.capture.guards.traced import guards_for
 from pyro_devguide.capture.guards.watch import Guards, same, torch_settings
 from pyro_devguide.capture.runtime.base import BAD_VALUE
 from pyro_devguide.capture.strict import excuse

@@ -9,6 +9,8 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from torch import Tensor
 
 from pyro_devguide import _pyro
 from pyro_devguide.capture.batch.inputs import Bundle
-from pyro_devguide.capture.guards.watch import MemoryGuard, Slot
+from pyro_devguide.capture.guards.watch import Gauge, MemoryGuard, Slot
 from pyro_devguide.svi.optim.groups import Account, ParameterGroup, Settings
 from pyro_devguide.svi.optim.rules import RULES
 
@@ -81,20 +83,12 @@ for _name in (
     setattr(_Lent, _name, _recalling(_name))
 
 
-def flattened(optim: PyroOptim, parameters: Sequence[Tensor]) -> FlatOptim | None:
-    """``optim`` as a formula for a graph; None if it has to run as it is."""
-    if type(optim) is not PyroOptim or optim.pt_optim_constructor not in RULES or not parameters:
-        return None
-    for parameter in parameters:
-        optimizer = _pyro.optimizer_of(parameter, optim)
-        numbers = (optimizer.param_groups[0]["lr"], *optimizer.param_groups[0].get("betas", ()))
-        if parameter.is_complex() or any(isinstance(number, Tensor) for number in numbers):
-            return None
-        if any(getattr(optimizer, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")):
-            return None
-    if not isinstance(optim.optim_objs, _Lent):
-        optim.optim_objs = _Lent(optim.optim_objs, _Loan())
-    return FlatOptim(optim, parameters)
+def _loan_of(optim: PyroOptim) -> _Loan:
+    """That of an earlier graph, if there was one."""
+    entries = dict.values(optim.optim_objs)
+    states = (_pyro.unscheduled(entry).state for entry in entries)
+    lent = (each for each in chain([optim.optim_objs], states) if isinstance(each, _Lent))
+    return next((each.loan for each in lent), None) or _Loan()
 
 
 def _watch(holder: Any, key: Any, kind: type[_Lent], loan: _Loan) -> bool:
@@ -106,9 +100,9 @@ def _watch(holder: Any, key: Any, kind: type[_Lent], loan: _Loan) -> bool:
     return isinstance(holder[key], _Lent) and holder[key].loan is loan
 
 
-def _watch_all(optimizer: Any, parameter: Tensor, loan: _Loan) -> bool:
+def _watch_all(optimizer: Any, parameter: Tensor, loan: _Loan, is_scheduled: bool) -> bool:
     optimizer.state.setdefault(parameter, {})
-    group = _watch(optimizer.param_groups, 0, _Lent, loan)
+    group = is_scheduled or _watch(optimizer.param_groups, 0, _Lent, loan)
     states = _watch(vars(optimizer), "state", _LentStates, loan)
     return _watch(optimizer.state, parameter, _LentState, loan) and group and states
 
@@ -116,18 +110,24 @@ def _watch_all(optimizer: Any, parameter: Tensor, loan: _Loan) -> bool:
 class FlatOptim:
     """The `Update` that a captured step applies."""
 
+    is_scheduled = False
+
     def __init__(self, optim: PyroOptim, parameters: Sequence[Tensor]) -> None:
         self.optim, self.parameters = optim, parameters
-        self._lent: _Lent = optim.optim_objs  # type: ignore[assignment]
-        self._loan = self._lent.loan
-        self._optimizers = {p: self._lent[p] for p in parameters}
+        self._loan = _loan_of(optim)
+        if not (self.is_scheduled or isinstance(optim.optim_objs, _Lent)):
+            optim.optim_objs = _Lent(optim.optim_objs, self._loan)
+        self._lent = optim.optim_objs
+        self._loan.recall()
+        self._optimizers = {p: _pyro.optimizer_of(p, optim) for p in parameters}
         self._limits = {p: _pyro.clip_args_of(p, optim) for p in parameters}
         alike: dict[Settings, list[Tensor]] = defaultdict(list)
         for p in parameters:
             alike[self._settings(p)].append(p)
         rule = RULES[optim.pt_optim_constructor]
         self._groups = [
-            ParameterGroup(rule, settings, members) for settings, members in alike.items()
+            ParameterGroup(rule, settings, members, self.is_scheduled)
+            for settings, members in alike.items()
         ]
         self.bundles: list[Bundle] = [b for group in self._groups for b in group.bundles]
         self.state = [tensor for group in self._groups for tensor in group.state]
@@ -147,11 +147,11 @@ class FlatOptim:
         return (self._loan.borrower is self and self._memory.unchanged()) or self._borrow()
 
     @property
-    def watched(self) -> list[Slot]:
+    def watched(self) -> list[Slot | Gauge]:
         """While these and the parameters stay as they were after `ready`, it need not be called."""
         places = (self.optim, "optim_objs"), (self._loan, "borrower"), (self, "_attributes")
         own = [Slot(getattr, holder, key, None, key, False) for holder, key in places]
-        return own + self._attributes
+        return [*own, *self._attributes]
 
     def stepped(self) -> None:
         if not self._all_watched:
@@ -167,10 +167,13 @@ class FlatOptim:
         return [change for group in self._groups for change in group.changes(remaining)]
 
     def _settings(self, parameter: Tensor) -> Settings:
-        return Settings.of(parameter, self._optimizers[parameter], self._limits[parameter])
+        optimizer, limits = self._optimizers[parameter], self._limits[parameter]
+        return Settings.of(parameter, optimizer, limits, self.is_scheduled)
 
     def _borrow(self) -> bool:
-        if any(self._lent.get(p) is not known for p, known in self._optimizers.items()):
+        self._loan.recall()
+        found = (_pyro.unscheduled(self._lent.get(p)) for p in self._optimizers)
+        if not all(map(is_, found, self._optimizers.values())):
             return False
         if [p.requires_grad for p in self.parameters] != self._trainable:
             return False
@@ -183,7 +186,10 @@ class FlatOptim:
         for p in self.parameters:
             if p.grad is None:  # As after one of Pyro's steps; momentum then outlives freezing.
                 p.grad = torch.zeros_like(p)
-        watched = [_watch_all(each, p, self._loan) for p, each in self._optimizers.items()]
+        watched = [
+            _watch_all(each, p, self._loan, self.is_scheduled)
+            for p, each in self._optimizers.items()
+        ]
         self._accounts = {
             p: Account(each.param_groups[0], each.state[p]) for p, each in self._optimizers.items()
         }
@@ -191,7 +197,7 @@ class FlatOptim:
         self._attributes = [
             Slot(getattr, self._optimizers[p], key, getattr(self._optimizers[p], key), key, False)
             for p in self.parameters
-            if sys.getrefcount(self._optimizers[p]) > _OUR_REFERENCES
+            if not self.is_scheduled and sys.getrefcount(self._optimizers[p]) > _OUR_REFERENCES
             for key in ("state", "param_groups")
         ]
         self._all_watched, self._loan.borrower = all(watched), self

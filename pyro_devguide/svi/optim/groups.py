@@ -13,30 +13,41 @@ from torch import Tensor
 
 from pyro_devguide.capture.batch.inputs import MANY_TENSORS, SMALL_TENSOR, Bundle
 from pyro_devguide.capture.record.memory import span
-from pyro_devguide.svi.optim.rules import Rule, Segments, clipped
+from pyro_devguide.svi.optim.rules import RULES, Frequencies, Rule, Segments, clipped
 
 _LARGEST_BLOCK = 64  # Parameters: those of a recurrent network with eight layers in each direction.
 _pools: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 class Settings(NamedTuple):
-    """What one parameter's optimiser says. A graph can follow only ``rate`` and ``step``."""
+    """What one parameter's optimiser says. A graph can follow all but what is ``fixed``."""
 
     fixed: tuple
     rate: float
+    momentum: float | None  # Only under a scheduler, which may cycle it.
     step: int
 
     @classmethod
-    def of(cls, parameter: Tensor, optimizer: Any, limits: dict) -> Settings:
+    def of(cls, parameter: Tensor, optimizer: Any, limits: dict, is_scheduled: bool) -> Settings:
         (group,), state = optimizer.param_groups, optimizer.state.get(parameter, {})
-        options = tuple(
-            (key, tuple(value) if isinstance(value, list) else value)
-            for key, value in group.items()
-            if key not in ("params", "lr")
-        )
+        options, rate, momentum = _split(group, is_scheduled)
         step = int(state.get("step", state.get("momentum_buffer") is not None))
         place = parameter.dtype, parameter.device
-        return cls((options, tuple(limits.items()), place), group["lr"], step)
+        series = RULES[type(optimizer)].series(parameter)
+        return cls((options, tuple(limits.items()), place, series), rate, momentum, step)
+
+
+def _split(group: dict, is_scheduled: bool) -> tuple[tuple, float, float | None]:
+    """The fixed options, the rate and the momentum."""
+    options: dict[str, Any]
+    options = {k: tuple(v) if isinstance(v, list) else v for k, v in group.items() if k != "params"}
+    momentum = None
+    if is_scheduled and "betas" in options:
+        momentum, options["betas"] = options["betas"][0], options["betas"][1:]
+    elif is_scheduled and options.get("momentum"):
+        momentum, options["momentum"] = options["momentum"], True
+    rate = options.pop("lr")
+    return tuple(options.items()), rate, momentum
 
 
 class Account(NamedTuple):
@@ -49,42 +60,57 @@ class Account(NamedTuple):
 class ParameterGroup:
     """Many small parameters become views of one flat tensor, and their optimiser state too."""
 
-    def __init__(self, rule: Rule, settings: Settings, parameters: Sequence[Tensor]) -> None:
+    def __init__(
+        self, rule: Rule, settings: Settings, parameters: Sequence[Tensor], is_scheduled: bool
+    ) -> None:
         self.rule, self.settings, self.parameters = rule, settings, parameters
-        options, limits, (dtype, device) = settings.fixed
+        options, limits, (dtype, device), series = settings.fixed
         self.options, self._limits = dict(options), dict(limits)
-        self._decay: float = self.options.get("lrd", 1.0)
+        self.decay: float = self.options.get("lrd", 1.0)
+        self._is_scheduled = is_scheduled
+        self._frequencies = Frequencies(series, dtype, device) if series else None
 
-        small = _to_pool(parameters)
+        small = [] if series else _to_pool(parameters)
         self._pooled = set(small)
         self.bundles = [Bundle([p], span(p.detach())) for p in parameters if p not in self._pooled]
         if small:
             self.bundles.append(Bundle(small, small[0].new_empty(sum(p.numel() for p in small))))
             _pools.add(self.bundles[-1].memory.untyped_storage())
+        widen = self._frequencies.widened if self._frequencies else lambda memory: memory
         self._buffers = [
-            {name: torch.zeros_like(bundle.memory) for name in rule.buffers(self.options)}
+            {name: torch.zeros_like(widen(bundle.memory)) for name in rule.buffers(self.options)}
             for bundle in self.bundles
         ]
         self._views = {
-            p: (_part(memory, p, start), {k: _part(b, p, start) for k, b in buffers.items()})
+            p: (
+                _part(memory, p, start),
+                buffers if series else {k: _part(b, p, start) for k, b in buffers.items()},
+            )
             for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True)
             for p, start in _laid_out(members)
         }
         sizes = [p.numel() for p in small]
         self._segments = Segments(sizes, device) if small and "clip_norm" in self._limits else None
         wide = torch.promote_types(dtype, torch.float32)
-        self._rate = torch.zeros((), dtype=wide, device=device)
+        self._rate, self._momentum = (torch.zeros((), dtype=wide, device=device) for _ in "ab")
+        if settings.momentum is not None and "betas" in self.options:
+            self.options["betas"] = self._momentum, *self.options["betas"]
+        elif settings.momentum is not None:
+            self.options["momentum"] = self._momentum
+        if self._frequencies:
+            self.options["frequencies"] = self._frequencies
         self._step, self._first = (torch.zeros((), dtype=torch.int64, device=device) for _ in "ab")
 
     @property
     def state(self) -> list[Tensor]:
         buffers = (buffer for each in self._buffers for buffer in each.values())
-        return [self._rate, self._step, self._first, *buffers]
+        return [self._rate, self._momentum, self._step, self._first, *buffers]
 
     def load(self, settings: Settings, optimizers: dict) -> bool:
         """Take over from the optimisers. False if a parameter no longer fits its place."""
         self.settings = settings
         self._rate.fill_(settings.rate)
+        self._momentum.fill_(settings.momentum or 0)
         self._step.fill_(settings.step)
         self._first.fill_(settings.step)
         for p, (view, buffers) in self._views.items():
@@ -102,15 +128,28 @@ class ParameterGroup:
                     state[name] = buffer.copy_(state[name])
         return True
 
+    def take_up(self, group: dict) -> bool:
+        """Follow the options that a scheduler has set. False if it has set others too."""
+        options, rate, momentum = _split(group, is_scheduled=True)
+        if options != self.settings.fixed[0]:
+            return False
+        if rate != self.settings.rate:
+            self._rate.fill_(rate)
+        if momentum != self.settings.momentum:
+            self._momentum.fill_(momentum or 0)
+        self.settings = self.settings._replace(rate=rate, momentum=momentum)
+        return True
+
     def store(self, accounts: dict[Tensor, Account]) -> None:
         """Hand the count of steps, and the rate if it decays, back to the optimisers."""
         step = int(self._step)
         if step == self.settings.step:
             return
-        rate = self.settings.rate * self._decay ** (step - self.settings.step)
+        rate = self.settings.rate * self.decay ** (step - self.settings.step)
         for p, (_, buffers) in self._views.items():
             group, state = accounts[p]
-            group["lr"] = rate
+            if not self._is_scheduled:
+                group["lr"] = rate
             state.update(buffers)
             if self.rule.stored_step:
                 state["step"] = self.rule.stored_step(step, p, self.options)
@@ -118,8 +157,10 @@ class ParameterGroup:
     def changes(self, gradients: Iterator[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         step, rate = self._step + 1, self._rate
         yield self._step, step
-        if self._decay != 1:
-            rate = rate * ((step - self._first).to(rate) * math.log(self._decay)).exp()
+        if self._is_scheduled:  # Earlier steps' decay is in the rate that it was given.
+            rate = rate * self.decay
+        elif self.decay != 1:
+            rate = rate * ((step - self._first).to(rate) * math.log(self.decay)).exp()
         for (members, memory), buffers in zip(self.bundles, self._buffers, strict=True):
             segments = self._segments if len(members) > 1 else None
             gradient = clipped(next(gradients), segments, self._limits)

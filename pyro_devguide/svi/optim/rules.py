@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from pyro.optim.clipped_adam import ClippedAdam
+from pyro.optim.dct_adam import DCTAdam
 from torch import Tensor
+
+from pyro_devguide import _pyro
 
 Options = Mapping[str, Any]
 State = dict[str, Tensor]
+_LONGEST_SERIES = 1024  # Past this, matrices cost more than `DCTAdam`'s own transforms.
 
 
 class Rule(NamedTuple):
@@ -22,15 +26,20 @@ class Rule(NamedTuple):
     update: Callable[[Tensor, Tensor, State, Options, Tensor, Tensor], Tensor]
     buffers: Callable[[Options], list[str]]
     stored_step: Callable[[int, Tensor, Options], Any] | None  # As the optimiser's state has it.
+    serves: Callable[[Tensor, Options], bool] = lambda parameter, options: True
+    series: Callable[[Tensor], tuple | None] = lambda parameter: None  # See `Frequencies`.
 
 
-def _debiased(beta: float, step: Tensor) -> Tensor:
+def _debiased(beta: float | Tensor, step: Tensor) -> Tensor:
     """``1 - beta**step``, without the cancellation that float32 cannot afford."""
+    if isinstance(beta, Tensor):
+        return -torch.expm1(step * beta.log())
     return -torch.expm1(step * math.log(beta)) if beta else torch.ones_like(step)
 
 
-def _average(state: State, name: str, sample: Tensor, beta: float) -> Tensor:
-    state[name] = state[name].lerp(sample, 1 - beta)
+def _average(state: State, name: str, sample: Tensor, beta: Any) -> Tensor:
+    weight = (1 - beta).to(sample.dtype) if isinstance(beta, Tensor) else 1 - beta
+    state[name] = state[name].lerp(sample, weight)
     return state[name]
 
 
@@ -53,20 +62,23 @@ def _clipped_adam(
     p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor
 ) -> Tensor:
     g = g.clamp(-o["clip_norm"], o["clip_norm"])
-    if o["weight_decay"]:
+    if o.get("weight_decay"):
         g = g + o["weight_decay"] * p
+    if frequencies := o.get("frequencies"):
+        g = frequencies.widened(g)
     first, second = o["betas"]
     mean = _average(state, "exp_avg", g, first)
     deviation = g - mean if o.get("centered_variance") else g
     spread = _average(state, "exp_avg_sq", deviation * deviation, second).sqrt() + o["eps"]
-    return p - rate * _debiased(second, step).sqrt() / _debiased(first, step) * (mean / spread)
+    direction = frequencies.narrowed(mean / spread) if frequencies else mean / spread
+    return p - rate * _debiased(second, step).sqrt() / _debiased(first, step) * direction
 
 
 def _sgd(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor) -> Tensor:
     g = -g if o["maximize"] else g
     if o["weight_decay"]:
         g = g + o["weight_decay"] * p
-    if o["momentum"]:
+    if "momentum_buffer" in state:
         later = o["momentum"] * state["momentum_buffer"] + (1 - o["dampening"]) * g
         velocity = state["momentum_buffer"] = torch.where(step == 1, g, later)
         g = g + o["momentum"] * velocity if o["nesterov"] else velocity
@@ -78,12 +90,48 @@ def _adam_step(step: int, parameter: Tensor, options: Options) -> Tensor:
     return torch.tensor(float(step), device=parameter.device if on_device else "cpu")
 
 
+class Frequencies:
+    """``DCTAdam``'s maps between a series and its values and frequencies side by side.
+
+    They are linear, and as matrices they compile, which a Fourier transform does not.
+    """
+
+    def __init__(self, series: tuple, dtype: torch.dtype, device: torch.device) -> None:
+        shape, self._dim = series
+        duration = shape[self._dim]
+        exact: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
+        forth = _pyro.to_frequencies(torch.eye(duration, **exact), -1, duration)
+        back = _pyro.from_frequencies(torch.eye(forth.size(1), **exact), -1, duration)
+        self._forth, self._back = (m.to(dtype).contiguous().to(device) for m in (forth, back))
+
+    def widened(self, series: Tensor) -> Tensor:
+        return self._product(series, self._forth)
+
+    def narrowed(self, both: Tensor) -> Tensor:
+        return self._product(both, self._back)
+
+    def _product(self, tensor: Tensor, matrix: Tensor) -> Tensor:
+        return (tensor.transpose(self._dim, -1) @ matrix).transpose(self._dim, -1).contiguous()
+
+
+def _series(parameter: Tensor) -> tuple | None:
+    return None if (dim := _pyro.dct_dim(parameter)) is None else (parameter.shape, dim)
+
+
+def _dct_serves(parameter: Tensor, options: Options) -> bool:
+    if options["subsample_aware"] and _pyro.subsamples(parameter):
+        return False
+    dim = _pyro.dct_dim(parameter)
+    return dim is None or (parameter.is_contiguous() and parameter.size(dim) <= _LONGEST_SERIES)
+
+
 _MOMENTS = ["exp_avg", "exp_avg_sq"]
 ADAM = Rule(_adam, lambda o: _MOMENTS + ["max_exp_avg_sq"] * o["amsgrad"], _adam_step)
 RULES: dict[Any, Rule] = {
     torch.optim.Adam: ADAM,
     torch.optim.AdamW: ADAM,
     ClippedAdam: Rule(_clipped_adam, lambda o: _MOMENTS, lambda step, *_: step),
+    DCTAdam: Rule(_clipped_adam, lambda o: _MOMENTS, lambda step, *_: step, _dct_serves, _series),
     torch.optim.SGD: Rule(_sgd, lambda o: ["momentum_buffer"] * bool(o["momentum"]), None),
 }
 

@@ -1,0 +1,237 @@
+"""Finds the Python state that one run of a function really reads, and what it writes.
+
+An object or module is entered only by the attributes that the run asks it for, and a function's
+globals and closure only once it is called. So a model may sit beside a trainer, a logger or a whole
+library, and none of that is walked or guarded.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from pyro_devguide.capture.guards import spy
+from pyro_devguide.capture.guards.reachable import ReachableState, library_names
+from pyro_devguide.capture.guards.watch import (
+    MISSING,
+    Gauge,
+    Guards,
+    Slot,
+    class_attribute,
+    same,
+)
+from pyro_devguide.capture.record.frames import is_library
+from pyro_devguide.placement import evidence
+
+_WHOLE = {"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"}  # Ways to all the attributes.
+_WAKES = {  # These hand work to another thread.
+    id(each.__code__)
+    for each in (threading.Thread.start, threading.Semaphore.acquire, threading.Condition.notify)
+}
+_LOOKUPS = {"__getattr__", "__setattr__", "__delattr__"}
+
+
+class _Entered(NamedTuple):
+    """An object's ``attributes``, a copy of them from before the run, and those that it touched."""
+
+    name: str
+    attributes: dict
+    before: dict
+    read: set[str]
+    written: dict[str, bool]  # Whether by the user's code.
+
+
+class TracedState(ReachableState):
+    """What the code within `tracing` reads of the state that ``roots`` reach.
+
+    The rest is as for `ReachableState`, and is complete once the block has ended. Past
+    ``most_visits`` objects and entries, it gives up.
+    """
+
+    def __init__(self, opaque: tuple[type, ...] = (), most_visits: float = math.inf) -> None:
+        self._visits_left = most_visits
+        super().__init__({}, opaque)
+        self._entered: dict[int, _Entered] = {}
+        self._uncalled: dict[int, list[types.FunctionType]] = {}  # By the id of their code.
+        self._called: set[int] = set()
+        # Where calls cannot be seen, any function is taken to be called.
+        self._sees_calls = not (sys.getprofile() or spy.is_listened_to())
+        self._is_profiling = False
+        self._dicts: list[tuple[dict, dict]] = []  # With a copy from before the run.
+
+    @contextmanager
+    def tracing(self, roots: Mapping[str, Any]) -> Iterator[None]:
+        with spy.listening(self._touched):
+            try:
+                with spy.unheard():
+                    self.follow(roots)
+                yield
+            finally:
+                self._uncalled.clear()
+                self._listen_for_calls()
+        for entered in self._entered.values():  # Setting an equal value leaves no other trace.
+            for key in entered.written.keys() - entered.read:
+                if not (slot := self._place(entered, key, entered.written[key])).changed():
+                    self.watched.append(slot)
+
+    def read_all_of(self, item: Any) -> None:
+        """Within `tracing`, count all the attributes of ``item`` as read."""
+        vars(item)
+
+    def overwritten(self) -> list[Slot]:
+        """The attributes that were changed without being read first. They are not ``watched``."""
+        found = []
+        for entered in self._entered.values():
+            now, before = entered.attributes, entered.before
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            for key in sorted((now.keys() | before.keys()) - entered.read, key=str):
+                if not same(now.get(key, MISSING), before.get(key, MISSING)):
+                    found.append(self._place(entered, key, entered.written.get(key, False)))
+        return found
+
+    def restore(self, holders: set[int]) -> None:
+        """Give the dicts and closures' cells with these ids what they held before the run."""
+        entered = ((each.attributes, each.before) for each in self._entered.values())
+        for holder, before in (*entered, *self._dicts):
+            if id(holder) in holders:
+                for key in holder.keys() - before.keys():
+                    del holder[key]
+                holder.update(before)
+        for each in self.watched:
+            if isinstance(each, Slot) and id(each.holder) in holders and each.changed():
+                each.put(each.value)
+
+    def _touched(self, item: Any, key: str, is_write: bool, frame: types.FrameType) -> None:
+        if (entered := self._entered.get(id(item))) is not None and key not in entered.read:
+            if is_write:
+                entered.written[key] = entered.written.get(key) or _is_users(item, key, frame)
+            elif key in _WHOLE:
+                self._read_whole(item, entered, key, frame)
+            elif entered.attributes.get(key) is entered.before.get(key):
+                self._read(item, entered, key, frame)
+        if key not in self._mentioned:  # It may be a method.
+            self._mention({key})
+        if self._queue:
+            self._drain()
+
+    def _read_whole(self, item: Any, entered: _Entered, way: str, frame: types.FrameType) -> None:
+        keys: Any = entered.before
+        if (reader := frame.f_globals.get("__name__")) == evidence.__name__:
+            return  # It asks only which devices and dtypes there are.
+        if frame.f_code.co_name in _LOOKUPS and is_library(reader):
+            keys = frame.f_code.co_consts  # As a torch module looks for its parameters.
+        else:
+            entered.read.add(way)
+            name = f"the attributes of {entered.name}"
+            self.watched.append(Gauge(len, entered.attributes, len(entered.before), name, False))
+        for key in keys:
+            if key in entered.before and key not in entered.read:
+                self._read(item, entered, key, frame)
+
+    def _read(self, item: Any, entered: _Entered, key: str, frame: types.FrameType) -> None:
+        entered.read.add(key)
+        users = _is_users(item, key, frame)
+        if key in entered.before or (users and key[:2] != "__"):  # It may be set later.
+            slot = self._place(entered, key, users)
+            self.watched.append(slot)
+            self._queue.append((slot.value, slot.name, users))
+            if key not in entered.before and class_attribute(type(item), key) is MISSING:
+                self._slot(class_attribute, type(item), key, slot.name, users)
+
+    def _place(self, entered: _Entered, key: str, users: bool) -> Slot:
+        name = f"{entered.name}.{key}"
+        return Slot(dict.get, entered.attributes, key, entered.before.get(key), name, users)
+
+    def _enter(self, item: Any, attributes: dict, name: str) -> None:
+        self._entered[id(item)] = _Entered(name, attributes, attributes.copy(), set(), {})
+
+    def _contents(self, item: Any, name: str, users: bool) -> None:
+        self._visits_left -= len(item) if isinstance(item, dict | list | tuple | set | deque) else 1
+        if self._visits_left < 0:
+            self.unseen = self.unseen or (
+                f"guarding all that it reads, with {name}, would cost more than the steps so far "
+                "(keep data in tensors)"
+            )
+            return
+        if isinstance(item, dict):
+            self._dicts.append((item, dict.copy(item)))
+        super()._contents(item, name, users)
+
+    def _body(self, function: types.FunctionType, users: bool) -> None:
+        code = id(function.__code__)
+        if users and code not in self._called and self._sees_calls:
+            self._uncalled.setdefault(code, []).append(function)
+            self._listen_for_calls()
+        else:
+            super()._body(function, users)
+
+    def _listen_for_calls(self) -> None:
+        """Only while there is one to wait for, since it slows all Python code."""
+        if self._is_profiling != bool(self._uncalled):
+            self._is_profiling = not self._is_profiling
+            sys.setprofile(self._profile if self._is_profiling else None)
+
+    def _profile(self, frame: types.FrameType, event: str, _: Any) -> None:
+        if event != "call" or (
+            (code := id(frame.f_code)) not in self._uncalled and code not in _WAKES
+        ):
+            return
+        self._sees_calls &= code not in _WAKES
+        with spy.unheard():
+            for called in [code] if self._sees_calls else list(self._uncalled):
+                self._called.add(called)
+                for function in self._uncalled.pop(called):
+                    super()._body(function, True)
+            self._drain()
+        self._listen_for_calls()
+
+    def _module(self, module: types.ModuleType) -> None:
+        spy.watch_module(module)
+        spy.watch(type(module))
+        self._enter(module, vars(module), module.__name__)
+
+    def _instance(self, item: Any, attributes: dict, name: str) -> None:
+        if spy.watch(type(item)):
+            self._enter(item, attributes, name)
+        else:
+            super()._instance(item, attributes, name)
+
+    def _constructor(self, kind: type) -> None:
+        bases = [base for base in kind.__mro__ if not is_library(base.__module__)]
+        self._queue.extend((vars(base).get("__init__"), base.__name__, True) for base in bases)
+        if bases and not issubclass(kind, (type, torch.Tensor)):
+            spy.watch(kind)  # For the methods of instances that the run makes.
+
+    def _opens_by_name(self, holder: Any, value: Any) -> bool:
+        return not (isinstance(holder, type) and hasattr(type(value), "__get__"))
+
+
+def _is_users(item: Any, key: str, frame: types.FrameType) -> bool:
+    if not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name not in _LOOKUPS:
+        return True
+    kind: Any = type(item)
+    return not is_library(kind.__module__) and key not in library_names(kind)
+
+
+def guards_for(
+    roots: Mapping[str, Any], run: Callable[[], object], gauge: Callable[[], Any]
+) -> tuple[Guards, str | None]:
+    """Guards on ``gauge()`` and on what ``run`` reads from ``roots``, and any side effect there."""
+    state = TracedState()
+    with state.tracing(roots):
+        run()
+    changed = [*(each for each in state.watched if each.changed()), *state.overwritten()]
+    marks = (f"it changes {each.name}" for each in changed if each.users)
+    steady = [each for each in state.watched if not each.changed()]
+    guards = Guards([*steady, Gauge(operator.call, gauge, gauge(), "a gauge", False)], [])
+    return guards, state.hidden_state() or next(marks, None)
