@@ -13,8 +13,9 @@ from torch import Tensor
 from pyro_devguide.capture import agreement
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Inputs
+from pyro_devguide.capture.collector import collector_paused
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
-from pyro_devguide.capture.record.recording import collector_paused, record
+from pyro_devguide.capture.record.recording import record
 from pyro_devguide.capture.runtime import cudagraph, native
 from pyro_devguide.capture.runtime.base import BAD_VALUE, Backend, Compilation, Unavailable
 from pyro_devguide.capture.runtime.inductor import InductorCompilation

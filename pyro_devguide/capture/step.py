@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_devguide.capture import agreement
 from pyro_devguide.capture.batch.graph import BatchedGraph, Evaluation
 from pyro_devguide.capture.batch.inputs import Bundle, Inputs
+from pyro_devguide.capture.collector import collector_paused
 from pyro_devguide.capture.excerpt import Excerpt
 from pyro_devguide.capture.fork import Prelude
 from pyro_devguide.capture.function import CapturedFunction, gradients_of
@@ -20,7 +21,7 @@ from pyro_devguide.capture.ir.passes import assume_reads, upstream
 from pyro_devguide.capture.ir.tape import Tape, Uncapturable, Value, Window
 from pyro_devguide.capture.record.memory import memory_order
 from pyro_devguide.capture.record.noise import shorten_permutations
-from pyro_devguide.capture.record.recording import Recording, collector_paused
+from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.capture.runtime.base import Compilation
 from pyro_devguide.capture.tiering import Work
 

@@ -23,7 +23,7 @@ _EAGER_ELEMENT, _REPLAYED_ELEMENT = 2.5e-3, 1.5e-3
 _MAPPED_OPERATOR = 80  # Under vmap, with its share of a backward pass.
 _COMPILER, _COMPILED_OPERATOR = 1.5e5, 200
 _COLD_OPERATOR = 1500
-_STAKE, _STAKED_STEPS = 5e5, 5  # What a first compile may cost before the run has saved anything.
+_STAKE = 5e5  # What a heavy step's compile or recaptures may cost before they have been earned.
 _RISKED = 0.05  # The share of eager work that may be spent on graphs which never pay.
 _FIRST_VISITS = 20_000  # By guards. Each costs about a tenth of the work behind an eager node.
 _OPERATORS_WITH_GRADIENTS = 4  # For each of a batched graph's.
@@ -67,6 +67,11 @@ class Work(NamedTuple):
         return self.recorded * _EAGER_OPERATOR + self.elements * _EAGER_ELEMENT
 
     @property
+    def is_heavy(self) -> bool:
+        """Whether arithmetic outweighs Python, so that a graph gains less and costs more."""
+        return self.elements * _EAGER_ELEMENT > self.recorded * _EAGER_OPERATOR
+
+    @property
     def replay(self) -> float:
         return self.replayed * _REPLAYED_OPERATOR + self.elements * _REPLAYED_ELEMENT
 
@@ -80,9 +85,8 @@ class Tiering(NamedTuple):
     def compiles_at_once(self, captures: int, work: Work, compilation: Compilation) -> bool:
         """Whether to compile with no replay first, after so many earlier ``captures``."""
         pays_soon = compilation.is_quick and not compilation.calls_native_code
-        if self.never_behind:
-            stake = max(_STAKE / (1 + captures), _STAKED_STEPS * work.eager)
-            pays_soon &= compilation.cold_cost <= stake
+        if self.never_behind and work.is_heavy:
+            pays_soon &= compilation.cold_cost <= _STAKE
         return captures < _COMPILED_AT_ONCE and (pays_soon or not self.patient)
 
     def guards_pay(self, checked_bytes: int, recorded: int) -> bool:
@@ -111,23 +115,33 @@ class Budget:
     """What captures may spend, in eager steps: what graphs have saved, and a little more."""
 
     CAPTURE, RECORDING = 25, 3
-    _SAVED = 0.8  # By a step from a graph.
 
     def __init__(self, tiering: Tiering) -> None:
-        self._granted, self._spent = (1 + tiering.recaptures) * self.CAPTURE, 0
+        self._tiering, self._spent = tiering, 0
+        self._granted, self._saved = (1 + tiering.recaptures) * self.CAPTURE, 0.8
+
+    def weigh(self, work: Work, compiled: bool) -> None:
+        """Take note of a graph. If its step is heavy, less is saved and less is risked."""
+        if self._tiering.never_behind and work.is_heavy:
+            risked = min(self._tiering.recaptures * self.CAPTURE, _STAKE / work.eager)
+            self._granted = self.CAPTURE + round(risked)
+            self._saved = 0.8 if compiled else max(_RISKED, 1 - work.replay / work.eager)
 
     def covers(self, cost: int, steps: int, from_graphs: int) -> bool:
-        earned = self._SAVED * from_graphs + _RISKED * (steps - from_graphs)
+        earned = self._saved * from_graphs + _RISKED * (steps - from_graphs)
         return self._spent + cost <= self._granted + earned
 
     def spend(self, cost: int) -> None:
         self._spent += cost
 
 
+def first_audit(recorded: int, reaches_outside: bool) -> int:
+    """The run at which to check a graph against the model: soon, if guards may have missed much."""
+    return 1 + recorded // 1000 if reaches_outside else max(1, 2 * (recorded - 100))
+
+
 def next_audit(runs: int, recorded: int, compiled: bool) -> int:
-    """The run at which to check a graph against the model again: soon at first, then seldom."""
-    if not runs:
-        return 1 + recorded // 1000
+    """The run of the next check. They grow ever rarer."""
     # An audit takes about as long as two compiled steps for each operator that it records.
     soonest = (recorded - 100) * 2 if compiled else (recorded - 100) // 4
     latest = (2000 + 10 * recorded) * (20 if compiled else 1)

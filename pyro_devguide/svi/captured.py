@@ -76,12 +76,14 @@ class Captured:
         arguments = enumerate(seen.recording.arguments)
         self._inherited = {id(tensor): i for i, tensor in arguments if tensor.requires_grad}
         self._setup = seen.setup._replace(joint=self.step.joint, only_tape=True)
+        if not seen.assignments:  # An audit then has nothing to undo.
+            self._setup = self._setup._replace(most_visits=0)
         hooks = hook_gauges(list(seen.recording.leaves.values()))
         read = [*self.step.inputs.watched, *(self.prelude.inputs.watched if self.forks else ())]
         read += self.step.excerpt.inputs.watched if self.step.excerpt else ()
         self._guards = Guards(watched + hooks, read)
         self.runs = self.audits = 0
-        self.next_audit = tiering.next_audit(0, self.step.recorded_operators, self.step.compiled)
+        self.next_audit = tiering.first_audit(self.step.recorded_operators, seen.reaches_outside)
         self._unchanged: Callable[[], bool] = bool
         self._next_snapshot = 0 if len(read) + len(self.sites) > _MANY_TENSORS else _FIRST_SNAPSHOT
         self._loaded: Arguments | None = None

@@ -84,6 +84,7 @@ class Graphs:
         forking = forking or seen.reads_a_varying_number
         graph = Captured(seen, optim, flats, self._tiering, self.captures, forking)
         self.captures += 1
+        self.budget.weigh(graph.step.work, graph.step.compiled)
         if forks is not None:
             forks.add(graph, seen.outcomes)
             return Way(graph, seen.setup.noise, forks=forks)
@@ -124,8 +125,11 @@ class Graphs:
         """The numbers and tensors that have been seen to be replaced."""
         if graph := next((each for each in self._kept if each.form == call.form), None):
             return graph.variables_for(call)
-        alike = [numbers for form, numbers in self._unserved if form == call.form]
-        return [*sorted(call.numbers_unlike(alike[-2]))] if len(alike) > 1 else []
+        alike = (numbers for form, numbers in self._unserved if form == call.form)
+        places = set[int]().union(*map(call.numbers_unlike, alike))
+        if self._batches_differ:  # Then a real number beside them is likely to be annealed.
+            places |= {i for i, number in enumerate(call.numbers) if isinstance(number, float)}
+        return [*sorted(places)]
 
     def _keep(self, graphs: list[Captured]) -> None:
         self._kept = graphs

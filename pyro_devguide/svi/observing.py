@@ -53,7 +53,7 @@ class Setup(NamedTuple):
     objects: Mapping[int, Any] = MappingProxyType({})  # Stand-ins for arguments, by id.
     joint: bool = False
     only_tape: bool = False
-    most_visits: float = math.inf  # By guards.
+    most_visits: float = math.inf  # By guards. With none, nothing is watched.
 
 
 class Observation:
@@ -103,6 +103,10 @@ class Observation:
             return places
         successors = [self.assignments.successors.get(id(each)) for each in self.inherited]
         return places if None in successors else [i for i in places if i in successors]
+
+    @property
+    def reaches_outside(self) -> bool:
+        return self._state.reaches_outside
 
     @property
     def reads_a_varying_number(self) -> bool:
@@ -249,7 +253,8 @@ class Observation:
             varying = [*(lifted[i] for i in (variables.numbers if variables else ())), *taken_over]
             args, kwargs = stack.enter_context(call.standing_in(tensors, numbers, objects))
             roots = {**objective.roots(), "an argument": (*args, *kwargs.values())}
-            with state.tracing(roots), ParamLog() as used, Redraw(noise) if noise else ExitStack():
+            tracing = state.tracing(roots if self.setup.most_visits else {})
+            with tracing, ParamLog() as used, Redraw(noise) if noise else ExitStack():
                 self.recording = Recording(
                     loss, arguments, varying, joint=joint, only_tape=only_tape, kept=kept
                 )

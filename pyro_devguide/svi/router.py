@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pyro_devguide import _pyro
 from pyro_devguide.capture import Uncapturable
+from pyro_devguide.capture.collector import collector_paused
 from pyro_devguide.capture.guards.watch import is_transformed, torch_settings
 from pyro_devguide.capture.record import frames
 from pyro_devguide.capture.record.autograd import nodes_made
@@ -167,7 +168,7 @@ class Router(Unwatched):
         is_hardly_served = self.steps > _PATIENCE and 10 * self._runs < self.steps
         if is_hardly_served or not waits:
             self.reason = f"captures would not pay, given the changes in {graphs.last_change}"
-        if is_hardly_served or not (affordable or forks or waits):
+        if is_hardly_served or not (affordable or forks or waits or 2 * self._runs > self.steps):
             self._fall_back(self.reason)
         return False
 
@@ -190,11 +191,13 @@ class Router(Unwatched):
         is_settled = step.compiled or step.obstacle
         if not is_settled and self._tiering.compiles(graph.runs, step.work, step.compilation):
             step.compile()
+            self.graphs.budget.weigh(step.work, step.compiled)
         if step.obstacle and step.obstacle != self._obstacle:
             self._obstacle = step.obstacle
             _log.warning("pyro_devguide: steps are %s: %s", step.backend.description, step.obstacle)
         return self._run(graph)
 
+    @collector_paused()
     def _capture(
         self, make_objective: Callable[[], Objective], call: Arguments, optim: PyroOptim | None
     ) -> Captured | FailedRecording | None:

@@ -17,11 +17,15 @@ from pyro_devguide.threads import exclusively
 
 HOOKS = ("__getattribute__", "__setattr__")
 
-Listener = Callable[[Any, str, bool, types.FrameType], None]
-"""Is given the object, the attribute, whether it is being set, and the frame that asks."""
+Listener = Callable[[Any, str, bool, types.FrameType], bool]
+"""Is given the object, the attribute, whether it is being set, and the frame that asks.
+
+It returns True if it keeps the object alive, and need not hear of that attribute again.
+"""
 
 _listeners: list[Listener] = []
 _hooked: set[type] = set()
+_settled: set[tuple[int, str]] = set()
 _undo = ExitStack()
 _turn = threading.RLock()  # A model may read in threads of its own.
 _busy = False  # A listener's own reads are not reported.
@@ -36,10 +40,12 @@ def listening(listener: Listener) -> Iterator[None]:
     """Classes are as they were once the outermost such block has ended."""
     with exclusively():
         _listeners.append(listener)
+        _settled.clear()
         try:
             yield
         finally:
             _listeners.pop()
+            _settled.clear()
             if not _listeners:
                 _hooked.clear()
                 _undo.close()
@@ -89,17 +95,25 @@ def _hook(kind: Any, name: str, own: Callable | None) -> Callable:
     plain = own or getattr(kind, name)
 
     def hook(item: Any, key: str, *value: Any) -> Any:
-        global _busy
-        with _turn:
-            if not _busy:
-                _busy = True
-                try:
-                    for listener in _listeners:
-                        listener(item, key, is_write, sys._getframe(1))
-                finally:
-                    _busy = False
+        if (id(item), key) not in _settled:
+            _report(item, key, is_write, sys._getframe(1))
         if own or type(item) is kind:
             return plain(item, key, *value)
         return getattr(super(kind, item), name)(key, *value)
 
     return hook
+
+
+def _report(item: Any, key: str, is_write: bool, frame: types.FrameType) -> None:
+    global _busy
+    with _turn:
+        if _busy:
+            return
+        _busy, is_settled = True, True
+        try:
+            for listener in _listeners:
+                is_settled &= listener(item, key, is_write, frame)
+        finally:
+            _busy = False
+        if is_settled:
+            _settled.add((id(item), key))

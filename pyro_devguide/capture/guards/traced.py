@@ -37,6 +37,24 @@ _WAKES = {  # These hand work to another thread.
     id(each.__code__)
     for each in (threading.Thread.start, threading.Semaphore.acquire, threading.Condition.notify)
 }
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+_CLOSED = {  # Libraries whose results follow from their arguments, but for `_INPUT`.
+    *("torch", "pyro", "pyro_devguide", "numpy", "math", "builtins", "types", "typing", "abc"),
+    *("functools", "itertools", "operator", "_operator", "collections", "contextlib", "weakref"),
+    "random",  # Its generators are watched.
+}
+_INPUT = {
+    "open",
+    "input",
+    "__import__",
+    "eval",
+    "exec",
+    "load",
+    "loadtxt",
+    "genfromtxt",
+    "fromfile",
+}
+_INPUT |= {"from_file", "memmap", "default_rng", "RandomState", "Random", "seed", "datetime64"}
 _LOOKUPS = {"__getattr__", "__setattr__", "__delattr__"}
 
 
@@ -58,18 +76,21 @@ class TracedState(ReachableState):
     """
 
     def __init__(self, opaque: tuple[type, ...] = (), most_visits: float = math.inf) -> None:
-        self._visits_left = most_visits
+        self._visits_left, self._is_outside = most_visits, False
         super().__init__({}, opaque)
         self._entered: dict[int, _Entered] = {}
         self._uncalled: dict[int, list[types.FunctionType]] = {}  # By the id of their code.
         self._called: set[int] = set()
-        # Where calls cannot be seen, any function is taken to be called.
-        self._sees_calls = not (sys.getprofile() or spy.is_listened_to())
-        self._is_profiling = False
+        self._read_by: set[tuple[int, int]] = set()  # Objects and code that took their `__dict__`.
+        # Where calls cannot be seen, as under a debugger, any function is taken to be called.
+        self._sees_calls = not (sys.gettrace() or spy.is_listened_to())
+        self._awaits_calls = False
         self._dicts: list[tuple[dict, dict]] = []  # With a copy from before the run.
 
     @contextmanager
     def tracing(self, roots: Mapping[str, Any]) -> Iterator[None]:
+        functions = (getattr(root, "__func__", root) for root in roots.values())
+        self._called |= {id(f.__code__) for f in functions if type(f) is types.FunctionType}
         with spy.listening(self._touched):
             try:
                 with spy.unheard():
@@ -82,6 +103,11 @@ class TracedState(ReachableState):
             for key in entered.written.keys() - entered.read:
                 if not (slot := self._place(entered, key, entered.written[key])).changed():
                     self.watched.append(slot)
+
+    @property
+    def reaches_outside(self) -> bool:
+        """Whether the user's code may have read what guards cannot: a file, say, or the clock."""
+        return self._is_outside or not self._mentioned.isdisjoint(_INPUT)
 
     def read_all_of(self, item: Any) -> None:
         """Within `tracing`, count all the attributes of ``item`` as read."""
@@ -111,7 +137,7 @@ class TracedState(ReachableState):
             if isinstance(each, Slot) and id(each.holder) in holders and each.changed():
                 each.put(each.value)
 
-    def _touched(self, item: Any, key: str, is_write: bool, frame: types.FrameType) -> None:
+    def _touched(self, item: Any, key: str, is_write: bool, frame: types.FrameType) -> bool:
         if (entered := self._entered.get(id(item))) is not None and key not in entered.read:
             if is_write:
                 entered.written[key] = entered.written.get(key) or _is_users(item, key, frame)
@@ -123,8 +149,12 @@ class TracedState(ReachableState):
             self._mention({key})
         if self._queue:
             self._drain()
+        return entered is not None and key in entered.read
 
     def _read_whole(self, item: Any, entered: _Entered, way: str, frame: types.FrameType) -> None:
+        if (reading := (id(item), id(frame.f_code))) in self._read_by:
+            return
+        self._read_by.add(reading)
         keys: Any = entered.before
         if (reader := frame.f_globals.get("__name__")) == evidence.__name__:
             return  # It asks only which devices and dtypes there are.
@@ -167,6 +197,14 @@ class TracedState(ReachableState):
             self._dicts.append((item, dict.copy(item)))
         super()._contents(item, name, users)
 
+    def _visit(self, item: Any, name: str, users: bool) -> None:
+        if users and not self._is_outside:
+            is_module = isinstance(item, types.ModuleType)
+            named = item if isinstance(item, _CODE) else type(item)
+            origin = item.__name__ if is_module else getattr(named, "__module__", None)
+            self._is_outside = is_library(origin) and str(origin).partition(".")[0] not in _CLOSED
+        super()._visit(item, name, users)
+
     def _body(self, function: types.FunctionType, users: bool) -> None:
         code = id(function.__code__)
         if users and code not in self._called and self._sees_calls:
@@ -177,14 +215,12 @@ class TracedState(ReachableState):
 
     def _listen_for_calls(self) -> None:
         """Only while there is one to wait for, since it slows all Python code."""
-        if self._is_profiling != bool(self._uncalled):
-            self._is_profiling = not self._is_profiling
-            sys.setprofile(self._profile if self._is_profiling else None)
+        if self._awaits_calls != bool(self._uncalled):
+            self._awaits_calls = not self._awaits_calls
+            sys.settrace(self._on_call if self._awaits_calls else None)
 
-    def _profile(self, frame: types.FrameType, event: str, _: Any) -> None:
-        if event != "call" or (
-            (code := id(frame.f_code)) not in self._uncalled and code not in _WAKES
-        ):
+    def _on_call(self, frame: types.FrameType, *_: Any) -> None:
+        if (code := id(frame.f_code)) not in self._uncalled and code not in _WAKES:
             return
         self._sees_calls &= code not in _WAKES
         with spy.unheard():

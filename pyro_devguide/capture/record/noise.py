@@ -18,6 +18,7 @@ from pyro_devguide.capture.record import streams
 
 aten = torch.ops.aten
 _CHEAP_PERMUTATION = 2000  # Items.
+MOST_CLOCKS = 4096  # Trials times categories, for a multinomial that is made from noise.
 
 Held = Mapping[int, tuple[tuple, Tensor]]
 """Noise that must not be drawn afresh: its law and values, by its place among a run's draws."""
@@ -108,7 +109,7 @@ def _normal(mean: Tensor | float, std: Tensor | float = 1.0) -> Tensor:
 
 
 def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor | None:
-    if count > 1 and (not replacement or count * weights.size(-1) > 4096):
+    if count > 1 and (not replacement or count * weights.size(-1) > MOST_CLOCKS):
         return None
     wide = torch.promote_types(weights.dtype, torch.float32)
     shape = (*weights.shape[:-1], count, weights.size(-1))

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Container, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
+from pyro_devguide.capture.collector import collector_paused
 from pyro_devguide.capture.ir.passes import assume_numbers_stay_finite, assume_reads
 from pyro_devguide.capture.ir.tape import ALL_PASSES, Input, Passes, Tape, Uncapturable, Value
+from pyro_devguide.capture.record import multinomial
 from pyro_devguide.capture.record.autograd import hooks_set_aside, is_hooked
 from pyro_devguide.capture.record.escapes import running
 from pyro_devguide.capture.record.memory import COMPUTED_OUTSIDE, Memory
 from pyro_devguide.capture.record.recorder import Recorder
 from pyro_devguide.errors import INVALID
 from pyro_devguide.rng import borrowed_generators, generator_states
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A tape is a million live objects, which Python's collector would scan again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def record(
@@ -103,7 +92,7 @@ class Recording:
         for tensor in arguments:
             recorder.attempt(self._admit, tensor, any(tensor is v for v in varying))
         try:
-            with running(recorder):
+            with multinomial.by_halves(), running(recorder):
                 self.loss = function()
         except Exception:
             recorder.memory.undo()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.record.recording import collector_paused
+from pyro_devguide.capture.collector import collector_paused
 from pyro_devguide.capture.runtime.base import Backend, Unavailable
 from pyro_devguide.capture.runtime.program import Program
 from pyro_devguide.capture.runtime.uploads import has_graphs
