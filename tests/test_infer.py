@@ -72,3 +72,20 @@ def test_our_own_code_works_while_patched(no_compiler):
         assert dg.Predictive(normal_mean, guide=guide, num_samples=30)(Y)["y"].shape == (30, 3)
         result = dg.fit(normal_mean, Y)
     assert result.draws(2000)["z"].mean().item() == pytest.approx(7 / 4, abs=0.05)
+
+
+def test_a_librarys_isinstance_answers_as_without_patching():
+    pairs = [(n, m) for m in (pyro.infer, pyro.infer.autoguide) for n in m.__all__]
+    stock = [each for n, m in pairs if isinstance(each := getattr(m, n), type)]
+    expected = [[issubclass(a, b) for b in stock] for a in stock]
+    guide, metaclass = pyro.infer.autoguide.AutoNormal(normal_mean), type(dg.AutoNormal)
+    with dg.patched():
+        ours = [each for n, m in pairs if isinstance(each := getattr(m, n), type)]
+        for kinds in (stock, ours):
+            assert [[issubclass(a, b) for b in ours] for a in kinds] == expected
+
+        class Derived(pyro.infer.autoguide.AutoNormal):
+            pass
+
+        assert isinstance(guide, pyro.infer.autoguide.AutoNormal) and not isinstance(guide, Derived)
+    assert type(dg.AutoNormal) is metaclass and not isinstance(guide, dg.AutoNormal)

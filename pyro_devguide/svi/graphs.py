@@ -66,11 +66,12 @@ class Graphs:
     ) -> Way:
         """Capture the way that ``seen`` took. The result is that for the step at hand."""
         from pyro_devguide.svi.captured import Captured
+        from pyro_devguide.svi.lifting import lifted
 
         call, forking = seen.setup.call, self.may_fork and (self._turns > 1 or forks is not None)
         if seen.assignments and not self.may_fork:
             raise Uncapturable(f"each step changes {seen.assignments.slots[0].name}")
-        seen = seen.following(self._variables(call), forking, self.may_fork, self._batches_differ)
+        seen = lifted(seen, self._variables(call), forking, self.may_fork, self._batches_differ)
         if forks is not None and (way := self._shared(seen, forks)):
             return way
         if forks is None and seen.reads_a_varying_number and self._tiering.eager_steps:

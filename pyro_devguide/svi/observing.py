@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from types import MappingProxyType
@@ -15,30 +15,27 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture import Uncapturable, agreement
+from pyro_devguide.capture import Uncapturable
 from pyro_devguide.capture.fork import Prelude, outcomes
 from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.guards.parts import Probe
 from pyro_devguide.capture.guards.reachable import is_scratch
 from pyro_devguide.capture.guards.traced import TracedState
 from pyro_devguide.capture.guards.watch import Gauge, Slot
-from pyro_devguide.capture.ir.passes import fingerprint, upstream
-from pyro_devguide.capture.ir.tape import Read, Window
+from pyro_devguide.capture.ir.passes import fingerprint
 from pyro_devguide.capture.record.following import Following
 from pyro_devguide.capture.record.memory import Memory
 from pyro_devguide.capture.record.noise import Held, Redraw
-from pyro_devguide.capture.record.recorder import READS_A_VARYING_VALUE
 from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.errors import raise_if_machine_fault
 from pyro_devguide.rng import borrowed_generators
 from pyro_devguide.svi.arguments import Arguments
 from pyro_devguide.svi.objective import Objective, ParamLog, Unwatched
 from pyro_devguide.svi.state import Assignments, Carried
-from pyro_devguide.svi.variables import Variable, Variables
+from pyro_devguide.svi.variables import Variables
 
 _OPAQUE = (pyro.optim.PyroOptim, Unwatched, CapturedFunction)
 _TRIALS = 200
-_TRACED_READS = 16  # To their inputs. Each takes a sweep of the tape.
 
 
 class Setup(NamedTuple):
@@ -129,106 +126,23 @@ class Observation:
         probe = Probe(watched, state.routes, call.objects)
         if probe.peepholes and not forks:  # Ways that share a graph may read different parts.
             with probe.in_slots():
-                seen = self._again(objects=probe.peepholes, only_tape=True)
+                seen = self.again(objects=probe.peepholes, only_tape=True)
             if seen is not None and seen.fingerprint == self.fingerprint:
                 watched = probe.narrowed()
         return variables.loosened(watched) if variables else watched
 
-    def following(
-        self, variables: list[Variable], forks: bool, may_fork: bool, moving: bool
-    ) -> Observation:
-        """The same run, with as many as can be followed of ``variables`` and the numbers it read.
-
-        Only a run that is known to be undone may be given followed numbers, which it might keep.
-        ``moving`` says that the arguments' tensors differ from call to call.
-        """
-        seen = plain = self._carrying()
-        device = self.recording.loss.device
-        reads = plain._to_follow(forks, moving)
-        while variables or (reads and seen is plain):
-            lifted = Variables(variables, self.setup.call, device)
-            followed = plain._agreeing(variables=lifted, following=Following(reads))
-            if followed is None and reads:  # Those stand-ins are the likeliest to be refused.
-                followed = plain._agreeing(variables=lifted, following=Following())
-            if followed is None:
-                integers = {i for i, t in lifted.numbers.items() if not t.is_floating_point()}
-                pinned = integers or set(lifted.numbers or range(len(variables)))
-            elif not (pinned := followed._pinned(lifted)):
-                seen = followed
-            if not pinned:
-                break
-            variables = [each for i, each in enumerate(variables) if i not in pinned]
-        for window, read in seen.recording.tape.reads.items():
-            if window.value.varies and not (read.is_flag or (may_fork and read.is_integer)):
-                cause = "a shape depends on a mask that changes" if read.is_mask else None
-                raise Uncapturable(f"{cause or READS_A_VARYING_VALUE} ({read.line})")
-        return seen
-
-    def _to_follow(self, forks: bool, moving: bool) -> list[Read]:
-        """The reads that may come out otherwise, and that a stand-in could avoid."""
-        tape, given = self.recording.tape, set(map(id, self.recording.arguments))
-
-        def changes(window: Window) -> bool:
-            sources = upstream(tape, [window]).inputs.values() if moving else ()
-            return any(id(source.tensor) in given for source in sources)
-
-        reads = [
-            (w, read) for w, read in tape.reads.items() if read.followable and not read.is_flag
-        ]
-        is_few = len(reads) <= _TRACED_READS
-        return [read for w, read in reads if forks or w.value.varies or (is_few and changes(w))]
-
-    def _again(self, **stand_ins: Any) -> Observation | None:
+    def again(self, **stand_ins: Any) -> Observation | None:
+        """The same run with another `Setup`. None if the model refuses that."""
         try:
             return observe(self.setup._replace(**stand_ins))
         except Exception as error:  # The model has just run, so it is a stand-in that it refuses.
             raise_if_machine_fault(error)
             return None
 
-    def _agreeing(self, **stand_ins: Any) -> Observation | None:
-        if (seen := self._again(**stand_ins)) is None:
-            return None
-        found, expected = [seen.recording.loss], [self.recording.loss.detach()]
-        if seen.setup.following and seen.setup.following.masks:  # A selection may lose them.
-            ours, theirs = seen._gradients(), self._gradients()
-            found += (ours.get(leaf, torch.zeros_like(leaf)) for leaf in theirs)
-            expected += theirs.values()
-        eps = agreement.precision([expected[0].dtype, torch.get_default_dtype()])
-        return seen if agreement.agree(found, expected, eps, loss=0) else None
-
-    def _gradients(self) -> dict[Tensor, Tensor]:
-        pairs = ((self.recording.leaves[v], g) for v, g in self.recording.gradients.items())
-        return {leaf: gradient for leaf, gradient in pairs if leaf.is_leaf}
-
-    def _carrying(self) -> Observation:
-        """The same run, with what it takes over from the step before as arguments."""
-        if not (self.assignments and (slots := self.assignments.carried)):
-            return self
-        shared, moving = self.assignments.shared, self.assignments.moving
-        carried = Carried(slots, shared, moving, self.recording.loss.device)
-        seen = self._agreeing(carried=carried, following=Following() if moving else None)
-        if seen is None or seen._read_back(carried.numbers.values()):
-            raise Uncapturable(f"each step changes {slots[0].name}")
-        return seen
-
-    def _pinned(self, variables: Variables) -> set[int]:
-        """The positions of the numbers that were read back as plain ones."""
-        tensors = self.recording.arguments[len(self.setup.call.tensors) :]
-        read = self._read_back(tensors[i] for i in variables.numbers)
-        return {i for i in variables.numbers if tensors[i].data_ptr() in read}
-
-    def _read_back(self, numbers: Iterable[Tensor]) -> set[int]:
-        """The addresses of those ``numbers`` that Python needed plain."""
-        tape = self.recording.tape
-        part = upstream(tape, [window for window, read in tape.reads.items() if not read.is_flag])
-        sources = (each.tensor for each in part.inputs.values() if not each.part)
-        return set(map(Tensor.data_ptr, sources)) & set(map(Tensor.data_ptr, numbers))
-
     def _run(self) -> str | None:
         """Returns the name of library state that the run set up, if any."""
-        objective, call, noise, variables, carried, following, objects, joint, only_tape, _ = (
-            self.setup
-        )
+        objective, call, noise, variables, carried, following, objects, *_ = self.setup
+        options: Any = {"joint": self.setup.joint, "only_tape": self.setup.only_tape}
         # A tensor that the model also reaches by another way must not be taken for the argument.
         tensors = [t.detach() if _is_dense_data(t) else t for t in call.tensors]
         self._state = state = TracedState(_OPAQUE, self.setup.most_visits)
@@ -255,9 +169,7 @@ class Observation:
             roots = {**objective.roots(), "an argument": (*args, *kwargs.values())}
             tracing = state.tracing(roots if self.setup.most_visits else {})
             with tracing, ParamLog() as used, Redraw(noise) if noise else ExitStack():
-                self.recording = Recording(
-                    loss, arguments, varying, joint=joint, only_tape=only_tape, kept=kept
-                )
+                self.recording = Recording(loss, arguments, varying, kept=kept, **options)
             set_up = self._review(call.holders() | {id(vars(t)) for t in arguments})
             if carried or variables:  # Before the stand-ins go, since this puts them back.
                 self.undo()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -26,9 +26,15 @@ class Parts:
 
     Parameters stay whole, as do the objects for which ``is_shared`` holds. They are among the
     ``atoms``, with whatever else cannot be taken apart. ``opened`` has the objects that were.
+    ``copies`` are read in place of the dicts with those ids.
     """
 
-    def __init__(self, values: Sequence[Any], is_shared: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        values: Sequence[Any],
+        is_shared: Callable[[int], bool],
+        copies: Mapping[int, dict] = types.MappingProxyType({}),
+    ) -> None:
         self.form: list[tuple] = []
         self.leaves: list[Any] = []
         self.atoms: dict[int, Any] = {}  # By place in the form.
@@ -48,7 +54,7 @@ class Parts:
                 layout = item.shape, item.dtype, item.device, item.requires_grad
                 self.form.append((_TENSOR, layout, len(items), len(children)))
                 self.leaves.append(item)
-            elif len(items) < _MOST_PARTS and (opened := _open(item, is_shared)):
+            elif len(items) < _MOST_PARTS and (opened := _open(item, is_shared, copies)):
                 how, children = opened
                 self.form.append((how, kind, len(items), len(children)))
                 self.opened.append(item)
@@ -92,7 +98,9 @@ def is_lasting(atom: Any) -> bool:
     return atom is MISSING or is_bare or isinstance(atom, _BY_VALUE + _LASTING)
 
 
-def _open(item: Any, is_shared: Callable[[int], bool]) -> tuple[int, Sequence[Any]] | None:
+def _open(
+    item: Any, is_shared: Callable[[int], bool], copies: Mapping[int, dict]
+) -> tuple[int, Sequence[Any]] | None:
     kind = type(item)
     if kind is tuple or (isinstance(item, tuple) and hasattr(kind, "_fields")):
         return _TUPLE, item
@@ -101,10 +109,10 @@ def _open(item: Any, is_shared: Callable[[int], bool]) -> tuple[int, Sequence[An
     if kind is list:
         return _LIST, item
     if kind in (dict, OrderedDict):
-        return _DICT, _entries(item)
+        return _DICT, _entries(copies.get(id(item), item))
     if isinstance(item, _LASTING) or not _is_plain_class(kind) or not vars(item):
         return None
-    return _OBJECT, _entries(vars(item))
+    return _OBJECT, _entries(copies.get(id(vars(item)), vars(item)))
 
 
 def _entries(mapping: dict) -> list[Any]:

@@ -149,7 +149,8 @@ class Assignments:
         return repr((list(map(identity, self.slots)), self._parts.form, recipes))
 
     def explains(self, changed: Slot | Gauge) -> bool:
-        return id(changed.holder) in self.covered or identity(changed) in self._assigned
+        is_undone = id(changed.holder) in self.covered and isinstance(changed.holder, dict)
+        return is_undone or identity(changed) in self._assigned
 
     def assign(self, kept: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
         """Do as the step would have, given a run's values for `tensors`."""
@@ -172,7 +173,7 @@ class Assignments:
         """What they hold now, and what they held."""
         new = Parts([_content(slot) for slot in slots], state.seen.__contains__)
         shared = set(map(id, new.atoms.values()))
-        return new, Parts([slot.value for slot in slots], shared.__contains__)
+        return new, Parts([slot.value for slot in slots], shared.__contains__, state.copies)
 
     def _culprit(self, state: TracedState, lasting: set[int]) -> str:
         for slot in self.slots:

@@ -2,23 +2,38 @@
 
 import collections
 import contextvars
+import copy
 import ctypes
 import datetime
 import functools
 import hashlib
+import itertools
 import queue
 import re
+import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
+import scipy.interpolate
 import torch
 
 import pyro_devguide as dg
 from pyro_devguide.capture.guards import contents
-from tests.support.paths import Y, adam, changed_once, normal_mean, point_guide, same_path
+from pyro_devguide.capture.guards.traced import TracedState
+from tests.support.paths import (
+    Y,
+    adam,
+    called_with,
+    changed_once,
+    normal_mean,
+    point_guide,
+    same_path,
+)
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
@@ -193,3 +208,138 @@ def rewound():
 def test_a_model_that_moves_the_generator_runs_eagerly(model):
     with pytest.warns(dg.CaptureWarning, match="seeds or rewinds"):
         same_path(lambda: (model, point_guide, lambda step, svi: svi.step()))
+
+
+class Settings:
+    shift = 0.0
+
+    def __init__(self):
+        self.width = 0.0
+        self.files = (number for number in range(9))
+
+    def unused(self):
+        return next(ENDLESS)
+
+
+class Helper:
+    def __init__(self):
+        self.shift = HELPER_SETTINGS.width
+
+
+ENDLESS, HELPER_SETTINGS = itertools.repeat(1), Settings()
+
+
+def on_a_tensor():
+    tensor = torch.zeros(())
+    tensor.shift = 0.0
+    return lambda: tensor.shift, lambda: setattr(tensor, "shift", 2.0)
+
+
+def added_to_a_tensor():
+    tensor = torch.zeros(())
+    return lambda: getattr(tensor, "shift", 0.0), lambda: setattr(tensor, "shift", 2.0)
+
+
+def in_a_tables_attrs():
+    table = pd.DataFrame({"a": [1.0]})
+    table.attrs["shift"] = 0.0
+    return lambda: table.attrs["shift"], lambda: table.attrs.update(shift=2.0)
+
+
+def by_format(kind=Settings):
+    settings, template = kind(), "{0.width}"
+    settings.width = 0.0
+    return lambda: float(template.format(settings)), lambda: setattr(settings, "width", 2.0)
+
+
+def by_format_from_a_namespace():
+    return by_format(types.SimpleNamespace)
+
+
+def by_a_computed_name():
+    module = types.ModuleType("toolbox")
+    module.width, module.files = 0.0, ENDLESS
+    return lambda: getattr(module, "wid" + "th"[:2]), lambda: setattr(module, "width", 2.0)
+
+
+def added_to_a_class():
+    settings = type("Late", (), {})()
+    return lambda: getattr(settings, "shift", 0.0), lambda: setattr(type(settings), "shift", 2.0)
+
+
+def through_a_copy():
+    settings = Helper()
+    return lambda: copy.copy(settings).shift, lambda: setattr(settings, "shift", 2.0)
+
+
+def in_a_constructor():
+    HELPER_SETTINGS.width = 0.0
+    return lambda: Helper().shift, lambda: setattr(HELPER_SETTINGS, "width", 2.0)
+
+
+def in_another_thread():
+    settings = Settings()
+
+    def read():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(work).result()
+
+    def work():
+        return settings.width
+
+    return read, lambda: setattr(settings, "width", 2.0)
+
+
+def in_a_librarys_object():
+    spline = scipy.interpolate.interp1d([0.0, 1.0], [0.0, 0.0])
+    return lambda: float(spline(0.5)), lambda: spline.y.fill(2.0)
+
+
+def in_a_trace():
+    trace = pyro.poutine.Trace()
+    trace.add_node("shift", value=0.0)
+    return lambda: trace.nodes["shift"]["value"], lambda: trace.nodes["shift"].update(value=2.0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(on_a_tensor, added_to_a_tensor, in_a_tables_attrs, by_format, by_format_from_a_namespace),
+        *(by_a_computed_name, added_to_a_class, through_a_copy, in_a_constructor),
+        *(in_another_thread, in_a_librarys_object, in_a_trace),
+    ],
+)
+def test_what_a_run_read_is_followed_however_it_was_read(case):
+    test_the_next_step_sees_a_change(case)
+
+
+def test_an_attribute_of_an_argument_is_followed():
+    def arguments(step):
+        y = Y.clone()
+        y.shift = float(step // 5)
+        return [y]
+
+    scenario = called_with(lambda y: normal_mean(y + getattr(y, "shift", 9.0)), arguments)
+    assert same_path(scenario).compiled
+
+
+def test_what_a_run_does_not_read_is_not_guarded_and_classes_are_left_as_they_were():
+    settings, members = Settings(), dict(vars(Settings))
+    settings.crowd = [Settings() for _ in range(1000)]
+
+    def model():
+        normal_mean(Y + getattr(settings, "width") if Y.dim() else settings.unused())  # noqa: B009
+
+    state = TracedState()
+    with state.tracing({"model": model}):
+        model()
+    assert state.hidden_state() is None and len(state.watched) < 50
+    assert vars(Settings) == members and sys.gettrace() is None
+
+
+def test_guards_give_up_on_more_objects_than_the_steps_have_paid_for():
+    rows = [[float(i)] for i in range(30_000)]
+    svi = dg.SVI(lambda: normal_mean(Y + rows[3][0]), point_guide, adam(), dg.Trace_ELBO())
+    with pytest.warns(dg.CaptureWarning, match="with rows, would cost more"):
+        for _ in range(32):
+            svi.step()

@@ -106,7 +106,7 @@ def test_ways_share_a_graph_only_if_they_compute_the_same(use):
 def test_ways_that_never_recur_are_left_eager():
     def model():
         for i in pyro.plate("rows", 1000, subsample_size=2):
-            pyro.factor(f"y_{i}", -torch.tensor(float(i)))
+            pyro.factor(f"y_{i}", -torch.tensor(math.sqrt(i)))
 
     svi = frozen(model)
     with pytest.warns(dg.CaptureWarning, match=r"would not pay.*test_forks.py, line \d+"):

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import types
 
 import pyro
 import pyro.distributions as dist
@@ -215,8 +216,8 @@ def test_auto_waits_for_a_slow_compiler():
         svi.step(Y)
     assert "long enough to pay" in svi.explain()
     inductor = svi._router.current.step.compilation
-    assert not tiering.AUTO.compiles(1000, 200, 350, inductor)
-    assert tiering.AUTO.compiles(10**5, 200, 350, inductor)
+    assert not tiering.AUTO.compiles(1000, tiering.Work(200, 350, 1000), inductor)
+    assert tiering.AUTO.compiles(10**5, tiering.Work(200, 350, 1000), inductor)
 
 
 def test_later_graphs_are_compiled_only_once_they_have_lasted():
@@ -332,3 +333,12 @@ def test_a_site_with_no_entries_is_captured():
         normal_mean(y)
 
     assert losses(lambda: (model, (Y,)), steps=2)[1].compiled
+
+
+def test_a_step_that_is_mostly_arithmetic_is_compiled_only_from_what_it_has_saved():
+    work = tiering.Work(recorded=200, replayed=400, elements=3_000_000)
+    native = types.SimpleNamespace(is_quick=True, calls_native_code=False, cost=2e5, cold_cost=7e5)
+    assert not tiering.AUTO.compiles_at_once(0, work, native)
+    assert tiering.AUTO.compiles_at_once(0, work._replace(elements=1000), native)
+    first = next(runs for runs in range(10**4) if tiering.AUTO.compiles(runs, work, native))
+    assert 1 < first * (work.eager - work.replay) / native.cold_cost < 2

@@ -85,7 +85,8 @@ class TracedState(ReachableState):
         # Where calls cannot be seen, as under a debugger, any function is taken to be called.
         self._sees_calls = not (sys.gettrace() or spy.is_listened_to())
         self._awaits_calls = False
-        self._dicts: list[tuple[dict, dict]] = []  # With a copy from before the run.
+        self._dicts: dict[int, dict] = {}
+        self.copies: dict[int, dict] = {}  # Of those, by id, from before the run.
 
     @contextmanager
     def tracing(self, roots: Mapping[str, Any]) -> Iterator[None]:
@@ -127,12 +128,11 @@ class TracedState(ReachableState):
 
     def restore(self, holders: set[int]) -> None:
         """Give the dicts and closures' cells with these ids what they held before the run."""
-        entered = ((each.attributes, each.before) for each in self._entered.values())
-        for holder, before in (*entered, *self._dicts):
-            if id(holder) in holders:
-                for key in holder.keys() - before.keys():
-                    del holder[key]
-                holder.update(before)
+        for place in holders & self.copies.keys():
+            holder, before = self._dicts[place], self.copies[place]
+            for key in holder.keys() - before.keys():
+                del holder[key]
+            holder.update(before)
         for each in self.watched:
             if isinstance(each, Slot) and id(each.holder) in holders and each.changed():
                 each.put(each.value)
@@ -183,7 +183,11 @@ class TracedState(ReachableState):
         return Slot(dict.get, entered.attributes, key, entered.before.get(key), name, users)
 
     def _enter(self, item: Any, attributes: dict, name: str) -> None:
-        self._entered[id(item)] = _Entered(name, attributes, attributes.copy(), set(), {})
+        self._entered[id(item)] = _Entered(name, attributes, self._copy(attributes), set(), {})
+
+    def _copy(self, holder: dict) -> dict:
+        self._dicts[id(holder)] = holder
+        return self.copies.setdefault(id(holder), dict.copy(holder))
 
     def _contents(self, item: Any, name: str, users: bool) -> None:
         self._visits_left -= len(item) if isinstance(item, dict | list | tuple | set | deque) else 1
@@ -194,7 +198,7 @@ class TracedState(ReachableState):
             )
             return
         if isinstance(item, dict):
-            self._dicts.append((item, dict.copy(item)))
+            self._copy(item)
         super()._contents(item, name, users)
 
     def _visit(self, item: Any, name: str, users: bool) -> None:
@@ -240,6 +244,7 @@ class TracedState(ReachableState):
         if spy.watch(type(item)):
             self._enter(item, attributes, name)
         else:
+            self._copy(attributes)
             super()._instance(item, attributes, name)
 
     def _constructor(self, kind: type) -> None:

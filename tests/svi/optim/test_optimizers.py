@@ -3,12 +3,14 @@
 import collections
 import copy
 import io
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro import infer, optim
+from pyro.optim.clipped_adam import ClippedAdam
 
 import pyro_devguide as dg
 from tests.support import paths
@@ -45,6 +47,7 @@ IN_GRAPH = {
     "AdamW": lambda: optim.AdamW({"lr": 0.1, "weight_decay": 0.3}),
     "ClippedAdam": lambda: optim.ClippedAdam({"lr": 0.1, "lrd": 0.8, "clip_norm": 4.5}),
     "centered": lambda: optim.ClippedAdam({"lr": 0.01, "centered_variance": True}),
+    "DCTAdam": lambda: optim.DCTAdam({"lr": 0.1, "lrd": 0.9, "clip_norm": 4.5}),
     "SGD": lambda: optim.SGD({"lr": 0.01, "weight_decay": 0.3}),
     "momentum": lambda: optim.SGD({"lr": 0.01, "momentum": 0.8, "dampening": 0.3}),
     "nesterov": lambda: optim.SGD({"lr": 0.01, "momentum": 0.8, "nesterov": True}),
@@ -66,12 +69,52 @@ def test_other_optimisers_get_captured_gradients(count):
     assert "outside the graph" in run(count, lambda: optim.RMSprop({"lr": 0.05})).explain()
 
 
-def test_scheduler():
-    def make():
-        settings = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.3}, "gamma": 0.5}
-        return optim.ExponentialLR(settings)
+SCHEDULERS = {
+    "exponential": (optim.ExponentialLR, torch.optim.Adam, {"gamma": 0.5}),
+    "cycle": (optim.OneCycleLR, ClippedAdam, {"max_lr": 0.5, "total_steps": 9}),
+    "cycled momentum": (optim.OneCycleLR, torch.optim.SGD, {"max_lr": 0.02, "total_steps": 9}),
+    "decay too": (optim.StepLR, partial(ClippedAdam, lrd=0.8), {"step_size": 3}),
+    "plateau": (optim.ReduceLROnPlateau, torch.optim.AdamW, {"patience": 1}),
+}
 
-    assert run(2, make, lambda step, svi: svi.optim.step()).compiled
+
+@few_or_many
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_under_a_scheduler(name, count):
+    scheduler, kind, options = SCHEDULERS[name]
+    settings, saved = {"lr": 0.3, **getattr(kind, "keywords", {})}, []
+
+    def make():
+        optimizer = getattr(kind, "func", kind)
+        return scheduler({"optimizer": optimizer, "optim_args": settings, **options})
+
+    def meddle(step, svi):
+        if step:
+            svi.optim.step(*[1.0] * (name == "plateau"))
+        if step == 5:
+            saved.append(copy.deepcopy(svi.optim.get_state()["point_1"]["optimizer"]["state"]))
+
+    explanation = run(count, make, meddle).explain()
+    assert "inside the graph" in explanation and "Captures: 1." in explanation
+    torch.testing.assert_close(saved[1], saved[0], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("subsample_aware", [False, True])
+def test_dct_adam_on_a_series_in_a_subsampled_plate(subsample_aware):
+    def model(rows):
+        with pyro.plate("rows", 4, subsample=rows, dim=-1):
+            series = pyro.param("series", lambda: torch.ones(4, 7), event_dim=1)
+            pyro.factor("cost", -(series.cumsum(-1) - rows[:, None]).square().sum(-1))
+        if not subsample_aware:
+            pyro.param("series").unconstrained()._pyro_dct_dim = -1
+
+    def scenario():
+        return model, lambda rows: None, lambda i, svi: svi.step(torch.tensor([i % 4, (i + 1) % 4]))
+
+    svi = same_path(
+        scenario, lambda: optim.DCTAdam({"lr": 0.1, "subsample_aware": subsample_aware})
+    )
+    assert ("outside" if subsample_aware else "inside") + " the graph" in svi.explain()
 
 
 @few_or_many
