@@ -29,6 +29,7 @@ _FIRST_VISITS = 20_000  # By guards. Each costs about a tenth of the work behind
 _OPERATORS_WITH_GRADIENTS = 4  # For each of a batched graph's.
 _LARGE_MATRIX = 1 << 17  # Elements. Under vmap, all the points share one pass over it.
 _CHECKED_BYTES = 1000  # In a microsecond, by the guard on an array.
+_CHEAP_AUDIT = 300  # Operators.
 _COMPILED_AT_ONCE = 3  # Graphs. A run that needs more is likely to drop them soon.
 
 
@@ -137,7 +138,8 @@ class Budget:
 
 def first_audit(recorded: int, reaches_outside: bool) -> int:
     """The run at which to check a graph against the model: soon, if guards may have missed much."""
-    return 1 + recorded // 1000 if reaches_outside else max(1, 2 * (recorded - 100))
+    is_soon = reaches_outside or recorded < _CHEAP_AUDIT
+    return 1 + recorded // 1000 if is_soon else 2 * recorded
 
 
 def next_audit(runs: int, recorded: int, compiled: bool) -> int:

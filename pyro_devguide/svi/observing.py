@@ -114,9 +114,6 @@ class Observation:
         prelude = Prelude(self.recording.tape, self.recording.arguments)
         with borrowed_generators():
             ways = Counter(str(prelude(self.recording.arguments, {})) for _ in range(_TRIALS))
-            other = observe(self.setup._replace(only_tape=True)) if len(ways) > 1 else self
-        if other.outcomes != self.outcomes and other.fingerprint == self.fingerprint:
-            return 1.0
         return max(ways.values()) / _TRIALS
 
     def watched(self, forks: bool) -> list[Slot | Gauge]:

@@ -162,7 +162,7 @@ def test_reparameterised_categorical_has_the_right_law(w):
     [
         (lambda w: w * w.tolist()[0], "read into Python"),
         (lambda w: w * w.detach().numpy()[0], "read into Python"),
-        (lambda w: w[w > 0.5], "shape"),
+        (lambda w: (w * 4).long().bincount(), "shape"),
         (lambda w: w * torch.rand(4, generator=torch.Generator()), "Generator"),
         (lambda w: w.detach().mul_(1) * w, "parameter in place"),
     ],

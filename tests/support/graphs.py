@@ -13,7 +13,7 @@ def capture(function, passes=ALL_PASSES, joint=False, compiled=False):
     recording.undo()
     if recording.failure is not None:
         raise recording.failure
-    step = Step(recording, at_once=lambda compilation: compiled)
+    step = Step(recording, at_once=lambda work, compilation: compiled)
     assert step.compiled == compiled, step.obstacle
     return step
 
