@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pyro_devguide.svi.variables import Variable
 
 _KEPT = 8  # Graphs, not counting the other ways of one that forks.
+_MOSTLY = 0.9  # The share of steps that makes a way worth a graph at once.
 RECENT = 32  # Calls that no graph served.
 
 
@@ -77,7 +78,8 @@ class Graphs:
         if forks is None and seen.reads_a_varying_number and self._tiering.eager_steps:
             self.last_change = _branch(list(seen.recording.tape.reads.values()))
             # By then, a graph for the commonest way would have paid for itself.
-            if steps < (due := Budget.CAPTURE / seen.share_of_a_graph()):
+            due = Budget.CAPTURE / (share := seen.share_of_a_graph())
+            if steps < due and share < _MOSTLY:
                 self.next_capture = due
                 return Way(None, {})
         self.budget.spend(Budget.CAPTURE)

@@ -41,6 +41,7 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType)
 _CLOSED = {  # Libraries whose results follow from their arguments, but for `_INPUT`.
     *("torch", "pyro", "pyro_devguide", "numpy", "math", "builtins", "types", "typing", "abc"),
     *("functools", "itertools", "operator", "_operator", "collections", "contextlib", "weakref"),
+    *("argparse", "dataclasses", "enum", "copy", "numbers", "logging", "warnings"),
     "random",  # Its generators are watched.
 }
 _INPUT = {
@@ -155,15 +156,15 @@ class TracedState(ReachableState):
         if (reading := (id(item), id(frame.f_code))) in self._read_by:
             return
         self._read_by.add(reading)
-        keys: Any = entered.before
-        if (reader := frame.f_globals.get("__name__")) == evidence.__name__:
+        if (reader := frame.f_globals.get("__name__", "")) == evidence.__name__:
             return  # It asks only which devices and dtypes there are.
-        if frame.f_code.co_name in _LOOKUPS and is_library(reader):
-            keys = frame.f_code.co_consts  # As a torch module looks for its parameters.
-        else:
+        keys: Any = entered.before
+        if reader.partition(".")[0] not in ("torch", "pyro", "pyro_devguide"):
             entered.read.add(way)
             name = f"the attributes of {entered.name}"
             self.watched.append(Gauge(len, entered.attributes, len(entered.before), name, False))
+        elif named := [key for key in frame.f_code.co_consts if type(key) is str and key in keys]:
+            keys = keys if frame.f_code.co_name in _WHOLE else named  # As a module finds a buffer.
         for key in keys:
             if key in entered.before and key not in entered.read:
                 self._read(item, entered, key, frame)
