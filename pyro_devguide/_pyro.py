@@ -7,7 +7,7 @@ as a guide's ``_setup_prototype`` or a handler's ``_pyro_sample``, stay with tho
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -64,17 +64,27 @@ def hides_all(handler: Messenger) -> bool:
     return type(rule) is partial and (rule.func, rule.args) == (plain.func, plain.args)
 
 
-@contextmanager
-def plates_resized(resize: Callable[[str, Any], Any]) -> Iterator[None]:
-    """Within this block, a plate's ``subsample_size`` is ``resize(name, subsample_size)``.
+def plates_resized(resize: Callable[[str, Any], Any]) -> AbstractContextManager[None]:
+    """Within this block, a plate's ``subsample_size`` is ``resize(name, subsample_size)``."""
+    return _plates_given(lambda name, size, part, *rest: (name, size, resize(name, part), *rest))
 
-    No effect handler can do this, because a plate compares the indices that handlers return with
-    the ``subsample_size`` that it was given. So its one entry point is replaced for the block.
-    """
+
+def plates_on(device: torch.device) -> AbstractContextManager[None]:
+    """Within this block, plates make their indices there, as Pyro 1.9.2's do by themselves."""
+
+    def placed(name: str, size: Any, part: Any, given: Any, cuda: Any, own: Any) -> tuple:
+        return name, size, part, given, cuda, device if own is None and cuda is None else own
+
+    return _plates_given(placed) if pyro.__version__.startswith("1.9.1") else nullcontext()
+
+
+@contextmanager
+def _plates_given(edit: Callable[..., tuple]) -> Iterator[None]:
+    """Replaces plates' one entry point, since they check what a handler returns against it."""
     original = vars(SubsampleMessenger)["_subsample"]
 
-    def subsample(name: str, size: Any, subsample_size: Any, *rest: Any) -> Any:
-        return original(name, size, resize(name, subsample_size), *rest)
+    def subsample(*arguments: Any) -> Any:
+        return original(*edit(*arguments))
 
     SubsampleMessenger._subsample = staticmethod(subsample)  # type: ignore
     try:

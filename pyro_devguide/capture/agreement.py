@@ -32,7 +32,11 @@ def precision(dtypes: Iterable[torch.dtype]) -> float:
 def precision_of(tape: Tape) -> float:
     """Turning TF32 off for a check would not do, since a compiled step keeps the choice."""
     eps = precision({v.dtype for node in tape.nodes for v in node.outputs if v is not None})
-    return max(eps, _TF32_EPS) if any(map(_may_use_tf32, tape.nodes)) else eps
+    return max(eps, _TF32_EPS) if uses_tf32(tape) else eps
+
+
+def uses_tf32(tape: Tape) -> bool:
+    return any(map(_may_use_tf32, tape.nodes))
 
 
 def _may_use_tf32(node: Node) -> bool:

@@ -58,6 +58,7 @@ class CapturedFunction:
     """
 
     _loss: int | None = None  # Which output is a loss.
+    uses_tf32 = False
 
     def __init__(self, graph: BatchedGraph, eps: float) -> None:
         allow_forks()
@@ -71,7 +72,9 @@ class CapturedFunction:
         """Capture ``function(*examples)``, or raise `Uncapturable`."""
         tape, arguments = record(function, examples)
         graph = BatchedGraph(tape, Inputs(tape, arguments), tape.outputs, ALL_PASSES)
-        return CapturedFunction(graph, agreement.precision_of(tape))
+        captured = CapturedFunction(graph, agreement.precision_of(tape))
+        captured.uses_tf32 = agreement.uses_tf32(tape)
+        return captured
 
     def __call__(self, *arguments: Tensor) -> Result:
         self.inputs.load(arguments)

@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -169,12 +169,16 @@ class Repeat(CapturedFunction):
             (value, *_), valid, _changes = self.graph([point, *tensors[1 : self._first]])
             return value, valid
 
+        def looped(points: Tensor) -> Iterator[Tensor]:
+            return map(torch.stack, zip(*map(one, points), strict=True))
+
         @torch.enable_grad()
         def value_and_grad(points: Tensor) -> tuple[Tensor, Tensor]:
             if self._slopes.can_be_called:
                 both = self._slopes.call(points)
             else:
-                values, valid = torch.vmap(one)(points := points.detach().requires_grad_())
+                mapped = torch.vmap(one) if self.graph.can_be_mapped else looped
+                values, valid = mapped(points := points.detach().requires_grad_())
                 both = _with_slopes(values, points, valid)
             return both[:, 0].to(points.dtype), both[:, 1:].to(points.dtype)
 

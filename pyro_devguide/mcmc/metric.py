@@ -74,7 +74,7 @@ def fit_metric(
     spread, steepness = points.std(0), gradients.std(0)
     # Where the density is flat or linear, only the points tell.
     scale = (spread / steepness).sqrt().clamp(max=10 * spread.max()).where(steepness > 0, spread)
-    scale = scale.where(scale > 0, 1.0 if previous is None else previous.scale.to(scale))
+    scale = scale.where(scale > 0, 1.0 if previous is None else previous.scale.cpu().to(scale))
     x, g = (t - t.mean(0) for t in (points / scale, gradients * scale))
     metric, row = Metric.diagonal(scale, dense_blocks), 0
     if not (x.isfinite().all() and g.isfinite().all()):

@@ -40,9 +40,14 @@ class Target:
             return f"the model cannot be captured, because {cause}. Use tensor operations there"
         if function.inputs.noise_size:
             return "the model draws random numbers outside its sites. Switch that noise off"
-        if function.eps > torch.finfo(torch.float32).eps:
-            return "half precision is too coarse for chains. Use float32"
-        return None
+        if function.eps <= torch.finfo(torch.float32).eps:
+            return None
+        if function.uses_tf32:
+            return (
+                "products in TF32 are too coarse for chains. Set torch.backends.cuda.matmul."
+                'fp32_precision and torch.backends.cudnn.conv.fp32_precision to "ieee"'
+            )
+        return "half precision is too coarse for chains. Use float32"
 
     def why_eager(self) -> str | None:
         """Why each gradient takes a run of the model in Python, if it does."""

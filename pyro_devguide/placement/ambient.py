@@ -74,6 +74,7 @@ class Ambient:
                 stack.enter_context(default_dtype(dtype))
             if device != torch.get_default_device():
                 stack.enter_context(device)
+                stack.enter_context(_pyro.plates_on(device))
             yield
 
     def run(

@@ -1,6 +1,7 @@
 """Steps as CUDA graphs, on the simulated device and on a real one."""
 
 import gc
+import types
 import warnings
 
 import pyro
@@ -255,3 +256,49 @@ def test_counting_cuda_syncs_survives_torchs_first_warning(monkeypatch):
     with cuda_syncs() as waits:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
     assert modes == ["warn", "default"] and waits.total() == 1
+
+
+def test_graphs_that_are_alive_share_no_stream(sim, monkeypatch):
+    monkeypatch.setattr(simgraph, "POOL", [simgraph.Stream(), simgraph.Stream()])
+    y = Y.to(sim)
+    lasting = follows_pyro(lambda step: [y], steps=2)
+    for _ in range(3):
+        assert "in a CUDA graph" in follows_pyro(lambda step: [y], steps=2).explain()
+        gc.collect()
+        lasting._router.current.step.run()
+    others = [follows_pyro(lambda step: [y], steps=2) for _ in range(2)]
+    assert "other graphs have all the streams" in others[-1].explain()
+
+
+def test_memory_is_freed_before_a_capture_and_none_is_begun_for_a_step_that_waits(sim, monkeypatch):
+    calls, begin, replay = [], simgraph.Graph.capture_begin, Replay.__call__
+    monkeypatch.setattr(torch.sim, "empty_cache", lambda: calls.append("free"))
+    monkeypatch.setattr(
+        simgraph.Graph, "capture_begin", lambda *a, **k: (calls.append("begin"), begin(*a, **k))
+    )
+    y = Y.to(sim)
+    follows_pyro(lambda step: [y], steps=1)
+    assert calls == ["free", "begin"]
+    monkeypatch.setattr(Replay, "__call__", lambda *a: (y.sum().item(), replay(*a))[1])
+    assert "waits for the host" in follows_pyro(lambda step: [y], steps=1).explain()
+    assert len(calls) == 2
+
+
+def test_what_a_step_keeps_and_selects_stays_in_its_graph(gpu):
+    kept, y = types.SimpleNamespace(average=torch.zeros((), device=gpu)), Y.to(gpu)
+
+    def model(y):
+        error = y - pyro.param("mean", lambda: y.new_zeros(()))
+        kept.average = 0.5 * kept.average + error.detach().mean()
+        pyro.factor("cost", -error[error > 0].square().sum())
+
+    optim = pyro.optim.ExponentialLR(
+        {"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.0}, "gamma": 0.9}
+    )
+    svi = dg.SVI(model, lambda y: None, optim, dg.Trace_ELBO(), compile=True)
+    past_the_audits(svi, y)
+    kept.average = torch.zeros((), device=gpu)
+    with counting(gpu) as counts:
+        svi.step(y)
+    assert "in a CUDA graph" in svi.explain() and counts["syncs"] == 1
+    assert kept.average.item() == pytest.approx(Y.mean().item())

@@ -15,16 +15,26 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 
 class Stream:
+    workspace = 0  # Counts how often that of cuBLAS has been freed.
+
     def wait_stream(self, other: Stream) -> None:
         """Simulated kernels have ended by the time that they return."""
 
 
 DEFAULT_STREAM = Stream()
+POOL = [Stream() for _ in range(32)]
+
+
+def pooled_stream() -> Stream:
+    """What ``torch.cuda.Stream()`` gives: the next of a few."""
+    POOL.append(POOL.pop(0))
+    return POOL[-1]
 
 
 class State:
     stream = DEFAULT_STREAM
     capturing: Graph | None = None
+    sync_debug_mode: int | str = 0
     generator_is_held = False  # From the start of a capture until one ends well.
 
 
@@ -59,6 +69,11 @@ class Graph:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         self.mode, self._draws = capture_error_mode, torch.get_rng_state()
         State.capturing, State.generator_is_held = self, True
+        self._stream, self._workspace = State.stream, State.stream.workspace
+
+    def __del__(self) -> None:
+        if stream := getattr(self, "_stream", None):
+            stream.workspace += 1
 
     def capture_end(self) -> None:
         State.capturing = None
@@ -72,6 +87,8 @@ class Graph:
         State.generator_is_held = False
 
     def replay(self) -> None:
+        if self._stream.workspace != self._workspace:
+            raise AssertionError("Another graph has freed the workspace of this one's stream.")
         if any(storage.expired() for storage in self._outside.values()):
             raise AssertionError("The graph reads memory that has been freed.")
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():

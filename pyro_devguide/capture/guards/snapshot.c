@@ -1,9 +1,11 @@
 /* Checks that objects and tensors are as they were. It is called with the GIL held, and is handed
    the functions of CPython and torch that it needs, so that it builds with no header. */
 
+typedef long long i64;
+
 struct functions {
     void *(*dict_item)(void *dict, void *key);
-    long (*length)(void *object);
+    i64 (*length)(void *object);
     void *(*call)(void *function, ...);
     int (*compare)(void *first, void *second, int how);
     void (*release)(void *object);
@@ -15,7 +17,7 @@ enum kind { ITEM, LENGTH, SAME, EQUAL, MEMORY, TRAINABLE };
 enum { PYTHON_EQ = 2 };
 
 struct check {
-    long kind;
+    i64 kind;
     void *read, *holder, *key, *expected;
 };
 
@@ -23,7 +25,7 @@ static int holds(const struct functions *f, struct check *c) {
     void *found;
     switch (c->kind) {
     case ITEM: return f->dict_item(c->holder, c->key) == c->expected;
-    case LENGTH: return f->length(c->holder) == (long)c->expected;
+    case LENGTH: return f->length(c->holder) == (i64)c->expected;
     case MEMORY: return !f->memory(&c->holder, &found) && found == c->expected;
     case TRAINABLE: return f->requires_grad(c->holder) == (c->expected != 0);
     }
@@ -35,8 +37,8 @@ static int holds(const struct functions *f, struct check *c) {
 }
 
 /* An error that a check raises, such as Ctrl-C's, stays set, and ctypes passes it on. */
-_Bool dg_unchanged(const struct functions *f, struct check *checks, long count) {
-    for (long i = 0; i < count; i++)
+_Bool dg_unchanged(const struct functions *f, struct check *checks, i64 count) {
+    for (i64 i = 0; i < count; i++)
         if (!holds(f, checks + i)) return 0;
     return 1;
 }

@@ -58,7 +58,7 @@ def snapshot(watched: Iterable[Slot | Gauge], tensors: Sequence[Tensor]) -> Call
         rows.append((_MEMORY, 0, tensor._cdata, 0, tensor.data_ptr()))
         rows.append((_TRAINABLE, 0, tensor._cdata, 0, tensor.requires_grad))
     table = np.array(rows, dtype=np.int64)
-    test: Any = partial(checker, ctypes.c_void_p(table.ctypes.data), ctypes.c_long(len(rows)))
+    test: Any = partial(checker, ctypes.c_void_p(table.ctypes.data), ctypes.c_int64(len(rows)))
     # The table holds bare addresses. torch will not swap out a tensor that is weakly referenced.
     test.kept = table, kept, list(tensors), list(map(weakref.ref, tensors))
     return test

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.capture.record import frames
+from pyro_devguide.placement.promotion import has_float64
 
 _SHORTCUTS = {"is_identically_one"}  # They ask only to spare a multiplication.
 
@@ -28,7 +29,7 @@ def is_number(item: Any) -> bool:
 def dtype_for(number: Any, device: torch.device) -> torch.dtype:
     if isinstance(number, int | np.integer):
         return torch.int64
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 class FollowedNumber:

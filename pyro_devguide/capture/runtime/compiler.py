@@ -1,4 +1,4 @@
-"""Finds the system's C compiler, and builds shared libraries with it."""
+"""Finds a C compiler, the system's or that of the ``compiler`` extra, and builds with it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
+import sys
+from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,15 +21,19 @@ from pyro_devguide.capture.runtime import store
 from pyro_devguide.capture.runtime.base import Unavailable
 
 FLAGS = (
-    *("-std=gnu11", "-w", "-shared", "-fPIC", "-pipe"),
+    *("-std=gnu11", "-w", "-shared", "-pipe"),
     "-O1",  # The source has its vectors already, so more would only take twice as long.
     "-fexpensive-optimizations",  # For vzeroupper, or a scalar exp after a vector one stalls.
     # Not -ffast-math, which would remove the checks for NaN. With contraction, x - x need not be 0.
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
 )
 _THIS_CPU = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+_APPLES = "/usr/bin/"
 _TRIVIAL = "int dg_nothing;"
-_PATIENCE = 120  # Seconds.
+_PATIENCE = 300  # Seconds. Zig's first build makes its runtime too.
+_WAY_OUT = 'pip install "pyro-devguide[compiler]" brings one'
+
+_broken: dict[tuple[str, ...], str] = {}  # Why a program cannot build, so that it is asked once.
 
 
 class BuildError(Exception):
@@ -35,8 +43,8 @@ class BuildError(Exception):
 class Compiler(NamedTuple):
     """``macros`` are those that it predefines, which give its version and the CPU's features."""
 
-    command: tuple[str, ...]
-    libraries: tuple[str, ...]
+    program: tuple[str, ...]
+    flags: tuple[str, ...]
     macros: str
 
     @property
@@ -51,35 +59,73 @@ class Compiler(NamedTuple):
         except OSError as error:
             raise Unavailable(f"compiled code could not be written or loaded: {error}") from error
         except BuildError as error:
-            if source == _TRIVIAL:
-                raise Unavailable(str(error)) from error
-            self.load(_TRIVIAL)
-            raise
+            if source != _TRIVIAL and self._builds_anything():
+                raise
+            _broken[self.program] = str(error)
+        return find().load(source)
+
+    def _builds_anything(self) -> bool:
+        try:
+            store.load_once(lambda path: self._build(_TRIVIAL, path))
+        except (BuildError, OSError):
+            return False
+        return True
 
     def _build(self, source: str, path: Path) -> None:
-        _run([*self.command, "-o", str(path), "-x", "c", "-", *self.libraries], source)
+        _run([*self.program, *self.flags, "-o", str(path), "-x", "c", "-", "-lm"], source)
 
 
 def find() -> Compiler:
-    """``$CC``, or else the first of the usual names. Raises `Unavailable`."""
-    given = shlex.split(os.environ.get("CC", ""))
-    for name, *options in [given] if given else [["cc"], ["gcc"], ["clang"]]:
-        if path := shutil.which(name):
-            return _probe(path, *options)
-    raise Unavailable(f"no C compiler was found{f' at CC={given[0]}' if given else ''}")
+    """``$CC``, or else the first of the usual ones that works. Raises `Unavailable`."""
+    words = shlex.split(os.environ.get("CC", ""), posix=not store.ON_WINDOWS)
+    given = [word.strip('"') for word in words] if store.ON_WINDOWS else words
+    causes = []
+    for name, *options in [given] if given else _usual():
+        if (path := shutil.which(name)) is None or _is_apples_stub(path):
+            continue
+        if (program := (path, *options)) not in _broken:
+            try:
+                return _probe(program)
+            except BuildError as error:
+                _broken[program] = str(error)
+        causes.append(_broken[program])
+    if given:
+        raise Unavailable(causes[0] if causes else f"no C compiler was found at CC={given[0]}")
+    raise Unavailable(f"{causes[0] if causes else 'no C compiler was found'}; {_WAY_OUT}")
+
+
+def _usual() -> Iterator[list[str]]:
+    yield from (["cc"], ["gcc"], ["clang"])
+    if (wheel := find_spec("ziglang")) and wheel.origin:
+        yield [str(Path(wheel.origin).with_name("zig.exe" if store.ON_WINDOWS else "zig")), "cc"]
 
 
 @cache
-def _probe(*program: str) -> Compiler:
-    for target in ([_THIS_CPU], []):
-        command = [*program, *FLAGS, *target]
-        try:
-            macros = _run([*command, "-dM", "-E", "-x", "c", "-"], "")
-            break
-        except BuildError as error:
-            if not target:
-                raise Unavailable(str(error)) from None
-    return Compiler(tuple(command), ("-lm",), "\n".join(sorted(macros.splitlines())))
+def _is_apples_stub(path: str) -> bool:
+    """Without Apple's developer tools, running it would open a dialog."""
+    if sys.platform != "darwin" or not path.startswith(_APPLES):
+        return False
+    try:
+        _run(["xcode-select", "-p"], "")
+    except BuildError:
+        return True
+    return False
+
+
+@cache
+def _probe(program: tuple[str, ...]) -> Compiler:
+    flags = [*FLAGS] if store.ON_WINDOWS else [*FLAGS, "-fPIC"]
+    ask = ["-dM", "-E", "-x", "c", "-"]
+    try:
+        macros = _run([*program, *flags, _THIS_CPU, *ask], "")
+        flags.append(_THIS_CPU)
+    except BuildError as error:
+        if not re.search("native|-m(arch|cpu)", str(error)):
+            raise
+        macros = _run([*program, *flags, *ask], "")
+    if "#define _MSC_VER " in macros:
+        raise BuildError(f"the C compiler {program[0]} is set up for MSVC, and exports no function")
+    return Compiler(program, tuple(flags), "\n".join(sorted(macros.splitlines())))
 
 
 def _run(command: list[str], source: str) -> str:
@@ -96,6 +142,8 @@ def _run(command: list[str], source: str) -> str:
         raise BuildError(f"the C compiler {command[0]} failed: {type(error).__name__}") from error
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[0])
+        # The driver's last word on a failed link names no cause.
+        own = [line for line in lines if not re.search("collect2|linker command failed", line)]
+        cause = next((line for line in own if "error" in line), (own or lines)[0])
         raise BuildError(f"the C compiler {command[0]} failed: {cause}")
     return done.stdout

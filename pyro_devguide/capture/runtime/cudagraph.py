@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,6 +20,9 @@ from pyro_devguide.rng import borrowed_generators
 
 _data_ptr = Tensor.data_ptr
 
+_streams: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # That of each live graph.
+
+_STREAMS = 32  # In torch's pool, which hands them out in turn.
 _SETTLED = 32  # Runs at one address, after which an input that had moved is read in place again.
 # Most solvers read a status on the host, or may go through MAGMA, which a graph cannot hold.
 _PLAIN_LINALG = {"linalg_cholesky_ex", "linalg_solve_triangular", "linalg_vector_norm"}
@@ -104,13 +109,18 @@ class CudaGraph(Backend):
             with self._cuda.device(self._device), borrowed_generators(), self._on_a_side_stream():
                 self._warm_up()
                 self._graph, self._outputs = self._recorded(lambda: self._inner(self._fixed))
+                _streams[self._graph] = self._cuda.current_stream()
         except RuntimeError as error:  # If it is not the capture's own, a plain run raises it too.
             self.name, self.description = self._inner.name, self._inner.description
             self.no_cuda_graph, self._fixed = f"capturing it failed with: {first_line(error)}", []
 
     @contextmanager
     def _on_a_side_stream(self) -> Iterator[None]:
-        main, side = self._cuda.current_stream(), self._cuda.Stream()
+        """Destroying a graph frees its stream's cuBLAS workspace, so no two may share one."""
+        main, taken = self._cuda.current_stream(), list(_streams.values())
+        pool = (self._cuda.Stream() for _ in range(_STREAMS))
+        if (side := next((each for each in pool if each not in (main, *taken)), None)) is None:
+            raise RuntimeError("other graphs have all the streams")
         side.wait_stream(main)
         try:
             with self._cuda.stream(side):
@@ -120,7 +130,21 @@ class CudaGraph(Backend):
 
     def _warm_up(self) -> None:
         """Libraries set up their workspaces at a stream's first call, which a graph cannot hold."""
-        self._inner([t.clone() if i in self._written else t for i, t in enumerate(self._fixed)])
+        tensors = [t.clone() if i in self._written else t for i, t in enumerate(self._fixed)]
+        self._inner(tensors)
+        # A capture that fails can leave the allocator broken, so none is begun that would wait.
+        before = self._cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                self._cuda.set_sync_debug_mode("warn")  # An error would reach other threads too.
+                self._inner(tensors)
+            finally:
+                self._cuda.set_sync_debug_mode(before)
+        if any("called a synchronizing" in str(each.message) for each in caught):
+            raise RuntimeError("an operator waits for the host")
+        del tensors
+        self._cuda.synchronize()
+        self._cuda.empty_cache()  # Blocks are cached by stream, and a capture cannot free them.
 
     def _recorded(self, run: Callable[[], Any]) -> tuple[Any, Any]:
         try:

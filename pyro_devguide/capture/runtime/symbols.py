@@ -13,7 +13,8 @@ import torch
 @cache
 def torch_function(name: str) -> int | None:
     """The address of a function in ``libtorch_cpu`` or a library that it uses, or None."""
-    for path in Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"):
+    folder = Path(torch.__file__).with_name("lib")
+    for path in (*folder.glob("libtorch_cpu.*"), *folder.glob("torch_cpu.dll")):
         if function := getattr(ctypes.CDLL(str(path)), name, None):
             return address(function)
     return None

@@ -1,6 +1,7 @@
 """Every lowered operator agrees with torch, in values and in gradients."""
 
 import shutil
+from functools import partial
 
 import pytest
 import scipy.special
@@ -9,6 +10,7 @@ import torch
 from pyro_devguide.capture.loops import lowering, pointwise
 from pyro_devguide.capture.loops import schedule as loops
 from pyro_devguide.capture.loops.rules import RULES
+from tests.support import emulation
 from tests.support.native import CASES, NEVER_EMPTY, check, compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:(std|var)... degrees of freedom")
@@ -29,10 +31,10 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-def check_group(group, kind, seed):
+def check_group(group, kind, seed, **how):
     dtype, options = KINDS[kind]
     names = [name for name in CASES if not (kind == "empty" and name in NEVER_EMPTY)]
-    check({name: CASES[name] for name in names[group::GROUPS]}, seed, dtype, **options)
+    check({name: CASES[name] for name in names[group::GROUPS]}, seed, dtype, **options, **how)
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
@@ -55,6 +57,14 @@ def test_more_seeds(seed, monkeypatch):
 def test_clang_agrees_too(group, monkeypatch):
     monkeypatch.setenv("CC", "clang")
     check_group(group, ("special", "special doubles")[group % 2], seed=20)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not emulation.AVAILABLE, reason="it takes QEMU and gcc for aarch64")
+@pytest.mark.parametrize("group", range(GROUPS))
+@pytest.mark.parametrize("kind", ["special", "special doubles"])
+def test_aarch64_agrees_too(kind, group, tmp_path):
+    check_group(group, kind, seed=21, backend=partial(emulation.Emulated, folder=tmp_path))
 
 
 def test_the_cases_reach_every_rule(monkeypatch):
