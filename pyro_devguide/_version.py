@@ -1,3 +1,3 @@
 """The version, where `setup.cfg` and the runner can read it without a circle of imports."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -25,7 +25,7 @@ os.environ["PYRO_DEVGUIDE_STRICT"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 RUNNER_ONLY = re.compile(
-    "No module named '(pandas|xarray|h5netcdf|h5py|matplotlib|pydantic|yaml|charset_normalizer"
+    "No module named '(pandas|xarray|h5netcdf|h5py|matplotlib|pydantic|yaml"
     "|pyarrow|openpyxl|lightning)'"
 )
 HAS_CUDA = torch.cuda.is_available()

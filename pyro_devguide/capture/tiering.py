@@ -102,7 +102,7 @@ class Tiering(NamedTuple):
         if not self.never_behind:
             return replaying_is_slower(runs, work.replayed, compilation)
         saved = runs * max(work.eager - work.replay, _RISKED * work.eager)
-        covered = saved >= compilation.cold_cost + Budget.CAPTURE * work.eager
+        covered = saved >= compilation.cold_cost
         return covered and 2 * runs * work.replay >= compilation.cost
 
 

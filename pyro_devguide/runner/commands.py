@@ -22,6 +22,7 @@ from pyro_devguide.runner.messages import RunError, note
 from pyro_devguide.runner.reopening import reopen
 from pyro_devguide.runner.report import shown
 from pyro_devguide.runner.results import csv_text, write_results
+from pyro_devguide.runner.roles import require_levels
 from pyro_devguide.runner.schema import Config
 from pyro_devguide.runner.training import starting_point, train
 
@@ -36,6 +37,7 @@ def run(config: Config, resume: bool = False, overwrite: bool = False, team: Tea
     with pyro.get_param_store().scope(), ExitStack() as held:
         with team.together():
             experiment = load_experiment(config)
+            require_levels(experiment)
             if team.leads:
                 held.enter_context(folder.locked(config.folder))
                 checkpoint = starting_point(experiment, resume, overwrite)
@@ -65,6 +67,7 @@ def check(config: Config) -> None:
     """Load, and show what the model receives and what it samples."""
     with pyro.get_param_store().scope():
         experiment = load_experiment(config)
+        require_levels(experiment)
     arguments = [
         (name, "argument", tuple(value.shape), value.device, value.dtype)
         for name, value in experiment.arguments.items()

@@ -17,6 +17,8 @@ from pyro_devguide.runner.schema import located
 from pyro_devguide.runner.training import fit_options
 from pyro_devguide.runner.usercode import blamed_on
 
+_EARLY = ("0.1.", "0.2.")  # These read comments as rows, and merged cells as empty.
+
 
 def reopen(path: Path) -> tuple[Experiment, FitResult]:
     """Load a finished run, and leave its folder, the param store and the generators alone."""
@@ -29,6 +31,9 @@ def reopen(path: Path) -> tuple[Experiment, FitResult]:
     settings, checkpoint = read_settings(path / folder.RESOLVED), folder.load_checkpoint(path)
     origin = located(Path(str(settings["output"])), path)
     config = validate(settings, path / folder.RESOLVED, origin)
+    if (config.record or {}).get("versions", {}).get("pyro-devguide", "").startswith(_EARLY):
+        data = config.data.model_copy(update={"comments": False, "merged_cells": False})
+        config = config.model_copy(update={"data": data})
     files = (config.record or {}).get("model_files", {})
     # Checked before it is imported, since an edited file may no longer run.
     now = file_hashes(located(Path(name), path, origin) for name in files)

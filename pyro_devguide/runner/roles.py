@@ -1,13 +1,16 @@
 """What a fitted model's arguments and sites are to the rows of its table."""
 
 import itertools
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import MaskedDistribution, OrderedLogistic
+from pyro.distributions.constraints import ordered_vector
+from pyro.distributions.transforms import OrderedTransform
 
 from pyro_devguide.errors import MODEL_FAULTS
 from pyro_devguide.model.handlers import full_plates
@@ -17,7 +20,7 @@ from pyro_devguide.placement import placed
 from pyro_devguide.placement.place import tensors_in
 from pyro_devguide.rng import private_rng
 from pyro_devguide.runner.experiment import Experiment
-from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.messages import RunError, listed, quoted
 
 
 class Roles(NamedTuple):
@@ -46,6 +49,44 @@ def roles(experiment: Experiment) -> Roles:
     classes = {name: _classes(experiment, site) for name, site in observed.items()}
     counts = _row_counts(experiment, names, sites)
     return Roles(len(tensors[names[0]]), predictors, responses, counts, classes)
+
+
+def require_levels(experiment: Experiment) -> None:
+    """Refuse to rank a response's labels by the alphabet, where the model takes them as ordered."""
+    columns = experiment.config.data.columns
+    sorted_as_text = {
+        name: coding["levels"]
+        for name, coding in experiment.codings.items()
+        if "levels" in coding
+        and columns[name].levels is None
+        and not _is_numbered(coding["levels"])
+    }
+    sites = _sites(experiment, experiment.arguments) if sorted_as_text else {}
+    has_cutpoints = any(map(_is_increasing, sites.values()))
+    for (name, levels), site in itertools.product(sorted_as_text.items(), sites.values()):
+        fn, column = bare(site["fn"]), experiment.arguments[name]
+        if kind_of(site) != "observed" or not _same([column], [torch.as_tensor(site["value"])]):
+            continue
+        is_nominal = isinstance(fn, torch.distributions.Categorical) and not has_cutpoints
+        if isinstance(fn, OrderedLogistic) or (len(levels) > 2 and not is_nominal):
+            raise RunError(
+                f"site {quoted(site['name'])} takes the categories of {quoted(name)} as ordered, "
+                f"and the alphabet would rank them {listed(levels)}. List them from lowest to "
+                f"highest under data.columns.{name}.levels."
+            )
+
+
+def _is_numbered(levels: list[str]) -> bool:
+    """Whether each label starts with a number, and those rise."""
+    starts = [re.match(r"[-+]?\d+(\.\d+)?", level) for level in levels]
+    numbers = [float(start[0]) for start in starts if start]
+    return len(numbers) == len(levels) and numbers == sorted(set(numbers))
+
+
+def _is_increasing(site: Any) -> bool:
+    fn = bare(site["fn"])
+    is_transformed = any(isinstance(t, OrderedTransform) for t in getattr(fn, "transforms", ()))
+    return is_transformed or (getattr(fn, "support", None) is ordered_vector)
 
 
 def _row_counts(experiment: Experiment, names: list[str], sites: Mapping[str, Any]) -> list[str]:

@@ -143,6 +143,8 @@ class ColumnSpec(Section):
         default=None, alias="from"
     )
     """A column, or a list of columns to gather into a matrix. By default, the argument's name."""
+    occurrence: Count | None = None
+    """Where several columns have that name, which one, counting from 1 at the left."""
     type: Literal["float", "int", "bool", "category", "date"] | None = None
     """By default float, or int if it holds whole numbers and the model needs them as integers."""
     levels: list[str] | None = None
@@ -213,6 +215,10 @@ class DataSpec(Section):
     """The line that holds the column names. Detected by default."""
     skip_lines: Lines = []
     """Lines of a text file or rows of a sheet to pass over, such as a row of units. From 1."""
+    comments: bool | None = None
+    """Whether lines that start with # are passed over. By default, where that is plain to see."""
+    merged_cells: bool = True
+    """Whether each of a workbook's merged cells holds their value, and not only the first."""
     sheet: str | None = None
     """The workbook's sheet. By default, the one that has the model's columns."""
     limits: LimitsSpec = LimitsSpec()

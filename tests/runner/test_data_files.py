@@ -39,6 +39,14 @@ SAVED = {
     "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
     "tabs": CLEAN.replace(",", "\t"),
     "aligned with spaces": FRAME.to_string(index=False),
+    "spaces and tabs": CLEAN.replace(",", " \t").replace("-2 \t", "-2 "),
+    "a header of tabs above spaces": CLEAN.replace(",", " ").replace(
+        "x body_mass ", "x\tbody_mass\t"
+    ),
+    "printed by R": FRAME.set_axis([3, 17, 120]).to_string(),
+    "printed by R, with names": FRAME.set_axis(["Mazda", "2CV", "Fiat"]).to_string(),
+    "comments": "# Weighed in May.\n"
+    + CLEAN.replace("-2,", "#9,9,Bern\n# Wet, as it rained.\n-2,"),
     "bars": CLEAN.replace(",", "|"),
     "spaces after commas": CLEAN.replace(",", ", ").replace("Genève", '"Genève"'),
     "all quoted": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL),
@@ -445,9 +453,65 @@ def test_a_sparse_matrix_is_never_made_dense_and_is_checked(tmp_path):
     for change, expected in [
         ({"data": [np.nan]}, "row 2, column 'x': a value is missing"),
         ({"data": [3.0], "indices": [10**12]}, "cannot be read"),
-        ({"data": [3.0], "indptr": [0, 0, 10**12]}, "is damaged"),
-        ({"data": [3.0], "format": "dia"}, "tocsr"),
+        ({"data": [3.0], "indptr": [0, 0, 10**12]}, "index pointer"),
+        ({"data": [3.0], "format": "dia"}, "cannot be read"),
     ]:
         np.savez(path, **arrays | change)
         with pytest.raises(RunError, match=expected):
             read(path, model=lambda x: None)
+
+
+def test_a_row_that_may_be_a_comment_or_a_label_is_asked_about(tmp_path):
+    def values(text, **spec):
+        return read(tmp_path / "rows.csv", text, lambda y: None, **spec).arguments["y"].tolist()
+
+    text = 'plot,y\n"a\n#b",1\n#c,90\n#N/A,3\n'
+    with pytest.raises(RunError, match=r"line 4 starts with #.*data.comments"):
+        values(text)
+    assert (values(text, comments=True), values(text, comments=False)) == ([1, 3], [1, 90, 3])
+    assert values("# Paints\ncolour,y\n#ff0000,1\n#00ff00,2\n") == [1, 2]
+
+
+def test_tabs_keep_labels_with_spaces_and_empty_cells_apart(tmp_path):
+    data = read(
+        tmp_path / "rows.tsv", "first name\tz\ty\nJo Ann Lee\t\t1\nAl Bo Cy\t\t2\n", lambda y: None
+    )
+    assert data.arguments["y"].tolist() == [1, 2]
+
+
+def test_one_printed_column_and_its_missing_label(tmp_path):
+    data = read(
+        tmp_path / "rows.txt", "  city\n1 Bern\n2 <NA>\n3 Sion\n", lambda city: None, missing="drop"
+    )
+    assert data.labels == {"city": ["Bern", "Sion"]}
+
+
+def test_a_repeated_name_is_chosen_by_its_occurrence(tmp_path):
+    columns = {name: {"from": "score", "occurrence": n} for name, n in (("a", 1), ("b", 2))}
+    text = "score,id,score\n1,2,3\n"
+    data = read(tmp_path / "rows.csv", text, lambda a, b: None, columns=columns)
+    assert (data.arguments["a"], data.arguments["b"]) == (1, 3)
+    with pytest.raises(RunError, match="occurrence"):
+        read(tmp_path / "rows.csv", text, lambda score: None)
+
+
+def test_merged_cells_hold_their_value(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [
+        ("Title",),
+        ("note", "x", "city"),
+        (None, 1, "Bern"),
+        (5,),
+        (None, 2),
+        (0, 3, "Sion"),
+    ]:
+        book.active.append(row)
+    for cells in ("A1:C1", "A4:B4", "C3:C5", "C6:C40"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "rows.xlsx")
+    data = read(tmp_path / "rows.xlsx", model=lambda x, city: None)
+    assert [each.tolist() for each in data.arguments.values()] == [[1, 5, 2, 3], [0, 0, 0, 1]]
+    as_before = read(
+        tmp_path / "rows.xlsx", model=lambda x: None, merged_cells=False, missing="drop"
+    )
+    assert as_before.arguments["x"].tolist() == [1, 2, 3]

@@ -183,3 +183,27 @@ def test_a_shipped_config_runs(project, config):
     outcome = project.main("run", config, f"output={project.out}")
     assert outcome.status == 0, outcome.err
     assert list(project.out.rglob("report.html"))
+
+
+@pytest.mark.parametrize(
+    ("law", "is_ordered"),
+    [
+        ("dist.OrderedLogistic(slope * x, torch.tensor([-1.0, 1.0]))", True),
+        ("dist.Binomial(2, logits=slope * x)", True),
+        ("dist.Categorical(logits=slope * x[:, None] * torch.randn(3))", False),
+    ],
+)
+def test_an_ordered_likelihood_needs_the_order_of_its_labels(project, law, is_ordered):
+    project.model(f"""
+        def regression(x, y):
+            slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+            with pyro.plate("rows", len(y)):
+                pyro.sample("y", {law}, obs=y)
+    """)
+    project.write("rows.csv", "x,y\n1,Low\n2,Medium\n3,High\n")
+    category = "data.columns.y.type=category"
+    if is_ordered:
+        assert "under data.columns.y.levels" in project.refusal(category)
+    project.succeeds("check", category, *["data.columns.y.levels=[Low,Medium,High]"] * is_ordered)
+    project.write("rows.csv", "x,y\n1,1 low\n2,2 medium\n3,3 high\n")
+    project.succeeds("check", category)

@@ -341,4 +341,4 @@ def test_a_step_that_is_mostly_arithmetic_is_compiled_only_from_what_it_has_save
     assert not tiering.AUTO.compiles_at_once(0, work, native)
     assert tiering.AUTO.compiles_at_once(0, work._replace(elements=1000), native)
     first = next(runs for runs in range(10**4) if tiering.AUTO.compiles(runs, work, native))
-    assert 1 < first * (work.eager - work.replay) / native.cold_cost < 2
+    assert 1 <= first * (work.eager - work.replay) / native.cold_cost < 2

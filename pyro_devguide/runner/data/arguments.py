@@ -57,7 +57,7 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
     arrays: list[Argument] = []
     lone_dates: list[str] = []
     for name, column_spec in wanted.items():
-        own = _sources(name, column_spec)
+        own, nth = _sources(name, column_spec), column_spec.occurrence
         # The column x cannot stand in for X as well, where the model asks for both.
         others = sources.difference(own)
         free = [column for column in columns if column.name not in others]
@@ -65,7 +65,7 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
         optional = parameter and parameter.default is not parameter.empty
         if optional and name not in spec.columns and find(free, name) is None:
             continue
-        found = [find(free, source) or _absent(columns, source, name) for source in own]
+        found = [find(free, source, nth) or _absent(columns, source, name) for source in own]
         if found[0].cells.ndim or isinstance(column_spec.source, list):
             arrays.append(Argument(name, column_spec, found, spec))
         elif column_spec.type == "date":
@@ -94,11 +94,11 @@ def load_rows(spec: DataSpec, needed: Sequence[str], dtype: torch.dtype) -> tupl
     data, columns = Data(), _read_sources(spec, _request(spec, spec.columns, False))
     arguments = []
     for name in needed:
-        sources = _sources(name, spec.columns[name])
-        found = [find(columns, source) or _absent(columns, source, name) for source in sources]
+        sources, nth = _sources(name, spec.columns[name]), spec.columns[name].occurrence
+        found = [find(columns, source, nth) or _absent(columns, source, name) for source in sources]
         for column in (each for each in found if not each.cells.ndim):
             raise RunError(f"{column.source}: {quoted(column.name)} needs a value for each row.")
-        arguments.append(Argument(name, spec.columns[name], found, spec, open_levels=True))
+        arguments.append(Argument(name, spec.columns[name], found, spec, extend=True))
     read = [part.column for each in arguments for part in each.parts] or [
         column for column in columns if column.cells is not None and column.cells.ndim
     ]

@@ -1,8 +1,8 @@
-"""NumPy's files, and the matrices that ``scipy.sparse.save_npz`` writes, read with NumPy alone."""
+"""NumPy's files, and the matrices that ``scipy.sparse.save_npz`` writes."""
 
 import math
 import zipfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -12,9 +12,9 @@ from numpy.lib import format as npy
 from pyro_devguide.runner.data.columns import Column, Request
 from pyro_devguide.runner.data.limits import VALUE_BYTES, Limits
 from pyro_devguide.runner.data.values import from_values
-from pyro_devguide.runner.messages import RunError, quoted
+from pyro_devguide.runner.messages import RunError
 
-_LAYOUTS = ("csr", "csc", "coo", "bsr", "dia")
+_LAYOUTS = [["csr"], ["csc"], ["coo"], ["bsr"], ["dia"]]
 _INDEX_KEYS = {"indices", "indptr", "row", "col", "coords", "offsets"}
 _SPARSE_KEYS = {"format", "shape", "data", "_is_array", *_INDEX_KEYS}
 
@@ -61,41 +61,27 @@ def read_arrays(file: IO[bytes], stem: str, request: Request, limits: Limits) ->
             with archive.open(members[name]) as stream:
                 return load(stream, members[name].file_size)
 
-        layout = _sparse_layout(members, array)
-        if layout is None:
+        def matrix(_: str) -> torch.Tensor:
+            for name in _SPARSE_KEYS & members.keys():
+                array(name)  # Against the limits.
+            return _sparse_tensor(file)
+
+        # Ordinary arrays may be called format, shape and data too.
+        has_keys = {"format", "shape", "data"} <= members.keys() and _INDEX_KEYS & members.keys()
+        if not (has_keys and array("format").ravel().astype(str).tolist() in _LAYOUTS):
             return [column(name, array) for name in members]
-        matrix = column(stem, lambda _: _sparse_tensor(layout, members, array, source))
-        return [matrix, *(column(name, array) for name in members if name not in _SPARSE_KEYS)]
+        others = (column(name, array) for name in members if name not in _SPARSE_KEYS)
+        return [column(stem, matrix), *others]
 
 
-def _sparse_layout(names: Collection[str], array: Callable[[str], np.ndarray]) -> str | None:
-    """SciPy's name for the layout. Ordinary arrays may be called format, shape and data too."""
-    if not {"format", "shape", "data"} <= set(names) or _INDEX_KEYS.isdisjoint(names):
-        return None
-    layout = array("format")
-    name = layout.item() if layout.size == 1 else None
-    name = name.decode("latin-1") if isinstance(name, bytes) else name
-    return name if name in _LAYOUTS else None
-
-
-def _sparse_tensor(
-    layout: str, names: Collection[str], array: Callable[[str], np.ndarray], source: str
-) -> torch.Tensor:
+def _sparse_tensor(file: IO[bytes]) -> torch.Tensor:
     """A coalesced COO tensor in float64. Memory follows the entries, never the shape."""
-    shape = tuple(array("shape").tolist())
-    if layout not in ("csr", "csc", "coo") or len(shape) != 2:
-        raise RunError(
-            f"{source} holds a {quoted(layout)} array of shape {shape}. "
-            "Save a matrix in CSR, CSC or COO format, as with save_npz(file, matrix.tocsr())."
-        )
-    values = torch.from_numpy(array("data").astype(np.float64, casting="same_kind"))
-    if layout == "coo":
-        indices = array("coords") if "coords" in names else (array("row"), array("col"))
-    else:
-        counts = np.diff(array("indptr"))
-        if len(counts) != shape[layout == "csc"] or counts.sum() != len(values):
-            raise RunError(f"{source} is damaged: its indptr does not match its shape and data.")
-        major, minor = np.repeat(np.arange(len(counts)), counts), array("indices")
-        indices = (major, minor) if layout == "csr" else (minor, major)
-    positions = torch.from_numpy(np.array(indices).astype(np.int64, casting="same_kind"))
-    return torch.sparse_coo_tensor(positions, values, shape, check_invariants=True).coalesce()
+    from scipy import sparse
+
+    file.seek(0)
+    matrix = sparse.load_npz(file)
+    getattr(matrix, "check_format", bool)()  # Or a damaged index would be followed.
+    entries = matrix.tocoo()
+    values = entries.data.astype(np.float64, casting="same_kind")
+    places = torch.from_numpy(np.array(entries.coords, np.int64))
+    return torch.sparse_coo_tensor(places, values, matrix.shape, check_invariants=True).coalesce()

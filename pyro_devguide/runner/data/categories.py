@@ -17,7 +17,7 @@ from pyro_devguide.runner.data.cells import (
     label,
     parse_number,
 )
-from pyro_devguide.runner.data.columns import Column
+from pyro_devguide.runner.data.columns import CellError, Column
 from pyro_devguide.runner.messages import note, quoted, suggestion
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
@@ -46,8 +46,8 @@ def categories(
         code_of |= {name: i for i, name in enumerate(levels)}
         for name in labels:
             if name not in code_of:
-                raise _LabelError(name, f"is not among the levels. {suggestion(name, levels)}")
-    except _LabelError as error:
+                raise CellError(name, f"is not among the levels. {suggestion(name, levels)}")
+    except CellError as error:
         name, problem = error.args
         row = first_row((codes == labels.index(name)).reshape(column.cells.shape))
         raise column.fault(row, f"{quoted(name)} {problem}") from None
@@ -71,10 +71,6 @@ def note_order(argument: str, levels: Sequence[str]) -> None:
             return
 
 
-class _LabelError(Exception):
-    """A label, and what is wrong with it."""
-
-
 def _likeness(name: str) -> str:
     folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     return re.sub(r"\.0?$", "", folded)
@@ -83,7 +79,7 @@ def _likeness(name: str) -> str:
 def _unseen(labels: set[str], levels: Sequence[str]) -> list[str]:
     known, unseen = {_likeness(level): level for level in levels}, sorted(labels - set(levels))
     for name in (each for each in unseen if _likeness(each) in known):
-        raise _LabelError(
+        raise CellError(
             name, f"looks like the fit's {quoted(known[_likeness(name)])}. Spell it so."
         )
     return _levels(unseen)
@@ -94,7 +90,7 @@ def _levels(labels: Iterable[str]) -> list[str]:
     seen: dict[str, str] = {}
     for name in labels:
         if (other := seen.setdefault(_likeness(name), name)) != name:
-            raise _LabelError(
+            raise CellError(
                 name,
                 f"looks like {quoted(other)}. Spell them alike or, if they are different "
                 "categories, list them under `levels`.",

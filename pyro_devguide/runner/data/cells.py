@@ -14,7 +14,7 @@ import pandas as pd
 from pyro_devguide.runner.data.columns import Column, is_blank
 from pyro_devguide.runner.messages import quoted
 
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 

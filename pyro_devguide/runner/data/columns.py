@@ -15,6 +15,10 @@ HEADER_ROWS = 100
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|mean|average)\s*:?\s*", re.IGNORECASE)
 
 
+class CellError(Exception):
+    """The text of a cell, and what is wrong with it."""
+
+
 @dataclass(frozen=True)
 class Column:
     """Named cells, as a file holds them. Rows run along the first axis."""
@@ -70,15 +74,16 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_.()\[\]-]+", "_", name.lstrip("# ")).strip("_")
 
 
-def find(columns: Sequence[Column], name: str) -> Column | None:
+def find(columns: Sequence[Column], name: str, occurrence: int | None = None) -> Column | None:
     """The column of exactly this name, or else of this name in another case or spacing."""
     found = [column for column in columns if column.name == name]
     found = found or [column for column in columns if fold(column.name) == fold(name)]
+    found = found[occurrence - 1 : occurrence] if occurrence else found
     if len(found) > 1:
         sources = " and ".join(dict.fromkeys(column.source for column in found))
         raise RunError(
             f"{sources}: more than one column could be {quoted(name)}: "
-            f"{listed(column.name for column in found)}. Rename or remove all but one."
+            f"{listed(column.name for column in found)}. Rename one, or give its `occurrence`."
         )
     return found[0] if found else None
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_devguide.runner.data.cells import first_row, is_missing, label, plain
-from pyro_devguide.runner.data.columns import Column
+from pyro_devguide.runner.data.columns import CellError, Column
 from pyro_devguide.runner.messages import RunError, note, quoted
 
 _SECOND = 10**6
@@ -53,10 +53,6 @@ _CLOCK = re.compile(
     r" ?(?P<zone>z|utc|gmt|(utc|gmt)?(?P<sign>[-+])(?P<hours>[01]?\d)(:?(?P<minutes>[0-5]\d))?)?"
 )
 _REMEDY = 'Correct it, or give the column a `format` such as "%d/%m/%Y".'
-
-
-class _SpellingError(Exception):
-    """The text of a day, and what is wrong with it."""
 
 
 def moments(column: Column, form: str | None, missing: Collection[str]) -> tuple[np.ndarray, bool]:
@@ -98,7 +94,7 @@ def moments(column: Column, form: str | None, missing: Collection[str]) -> tuple
         has_stored_dates = any(isinstance(cell, date) for cell in distinct)
         for day, midnight in _calendar(days, has_stored_dates, column).items():
             values[days[day]] += microseconds(midnight)
-    except _SpellingError as error:
+    except CellError as error:
         raise fault(days[error.args[0]][0], error.args[1]) from None
     return values[codes].reshape(cells.shape), True in zoned
 
@@ -115,10 +111,9 @@ def moment_at(microseconds: float, zoned: bool) -> datetime:
 
 
 def _formatted(text: str, form: str | None) -> datetime | None:
-    try:
+    with suppress(ValueError):
         return datetime.strptime(text, form) if form else None
-    except ValueError:
-        return None
+    return None
 
 
 @lru_cache(maxsize=2048)
@@ -147,14 +142,14 @@ def _calendar(days: Iterable[str], has_stored_dates: bool, column: Column) -> di
         if has_stored_dates and shape.startswith("nn"):
             # A spreadsheet that expects the other order converts only the days up to the 12th.
             problem = "is text among stored dates, whose days and months may have been swapped."
-            raise _SpellingError(day, f"{problem} Check those. If they are right, set `format`.")
+            raise CellError(day, f"{problem} Check those. If they are right, set `format`.")
         spellings[shape, re.sub(r"[\w\s]", "", day)][day] = readings
     found: dict[str, datetime] = {}
     most = max((len(shape) for shape, _ in spellings), default=0)
     for (shape, _), group in spellings.items():
         first = next(iter(group))
         if len(shape) < (3 if has_stored_dates else most):
-            raise _SpellingError(first, "lacks a day or a month, which other dates have.")
+            raise CellError(first, "lacks a day or a month, which other dates have.")
         order = _order(group, _ORDERS[shape])
         found |= {day: readings[order] for day, readings in group.items()}
         if "Y" not in shape:
@@ -172,13 +167,13 @@ def _order(group: dict[str, dict[str, datetime]], orders: tuple[str, ...]) -> st
         fitting = tuple(order for order in orders if order in readings)
         if not fitting:
             problem = f"has its day and month in another order than {quoted(settled_by)}."
-            raise _SpellingError(day, f"{problem} Spell them alike.")
+            raise CellError(day, f"{problem} Spell them alike.")
         settled_by, orders = (settled_by if fitting == orders else day), fitting
     for day, readings in group.items():
         if len({readings[order] for order in orders}) > 1:
             template = re.sub(r"\d+", lambda n: "%Y" if len(n[0]) == 4 else "%{}", day)
             choices = (f'"{template.format(*o)}" for {readings[o].date()}' for o in orders)
-            raise _SpellingError(day, f"is ambiguous. Set `format` to {' or '.join(choices)}.")
+            raise CellError(day, f"is ambiguous. Set `format` to {' or '.join(choices)}.")
     return orders[0]
 
 
@@ -188,7 +183,7 @@ def _readings(day: str) -> tuple[str, dict[str, datetime]]:
     text = re.sub(r"^([12]\d{3})(\d\d)(\d\d)$", r"\1-\2-\3", text)
     if re.fullmatch(r"[-+]?\d+([.,]\d*)?", text) and not re.fullmatch(r"[12]\d{3}", text):
         problem = "is a number, not a date. If a spreadsheet stored it, format the cells as dates"
-        raise _SpellingError(day, f"{problem} there. Otherwise drop `type: date`, or set `format`.")
+        raise CellError(day, f"{problem} there. Otherwise drop `type: date`, or set `format`.")
     parts = re.findall(r"\d+|[a-z]+", text) if re.fullmatch(r"\w[\w/., -]*", text, re.A) else []
     digits = {1: "n", 2: "n", 4: "Y"}
     shape = "".join("b" if p in _MONTHS else digits.get(len(p) * p.isdigit(), "?") for p in parts)
@@ -203,5 +198,5 @@ def _readings(day: str) -> tuple[str, dict[str, datetime]]:
             if len(year) > 1:
                 readings[order] = datetime(named["y"], named.get("m", 1), named.get("d", 1))
     if not readings:
-        raise _SpellingError(day, f"is not a date. {_REMEDY}")
+        raise CellError(day, f"is not a date. {_REMEDY}")
     return shape, readings

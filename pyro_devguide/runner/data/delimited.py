@@ -32,8 +32,11 @@ def read_delimited(
 ) -> list[Column]:
     """The named columns of a table in UTF-8. ``path`` is a file of these very bytes, if any."""
     source, table = str(limits.path), find_table(content, request, limits)
-    names, header = table.names, table.header
-    _check_size(table)
+    names, header, path = table.names, table.header, path if table.content is content else None
+    # pandas fills up short rows, and splits a row of any width before it objects.
+    rows = content.count(b"\n") - content.endswith(b"\n") + 1 - header.last_line
+    fields = max(rows * len(names), table.content.count(table.separator.encode()))
+    limits.check(rows=rows, size=fields * VALUE_BYTES)
     sample = (cell for row in table.sample() for cell in row.fields)
     decimal = request.spec.decimal or decimal_mark(sample, request.spec.missing_values)
     labels = {index for index, name in enumerate(names) if fold(name) in request.labels}
@@ -74,21 +77,6 @@ def read_delimited(
     ]
     refuse_totals(columns)
     return [column for column in columns if column.name]
-
-
-def _count(content: bytes, character: str) -> int:
-    """Several times as fast as ``bytes.count``."""
-    blocks = np.array_split(np.frombuffer(content, np.uint8), len(content) // 2**20 + 1)
-    return sum(int(np.count_nonzero(block == ord(character))) for block in blocks)
-
-
-def _check_size(table: Table) -> None:
-    """pandas fills up short rows, and splits a row of any width before it objects."""
-    content, limits = table.content, table.limits
-    rows = _count(content, "\n") - content.endswith(b"\n") + 1 - table.header.last_line
-    limits.check(rows=rows, size=rows * len(table.names) * VALUE_BYTES)
-    if len(content) * VALUE_BYTES > limits.size:
-        limits.check(size=_count(content, table.separator) * VALUE_BYTES)
 
 
 def _closing_totals(table: Table) -> set[int]:
@@ -161,7 +149,7 @@ def _note_short_rows(table: Table, last: pd.Series, width: int) -> None:
     """A row that lacks a field may lack one in the middle, which shifts the numbers after it."""
     if last.dtype.kind != "f" or not last.hasnans:
         return
-    if _count(table.content, table.separator) == (len(last) + 1) * (len(table.names) - 1):
+    if table.content.count(table.separator.encode()) == (len(last) + 1) * (len(table.names) - 1):
         return
     if row := next((row for row in table.rows() if len(row.fields) < width and row.width), None):
         note(

@@ -1,7 +1,6 @@
 """A reader for each kind of data file. None of them runs code from the file."""
 
 import gzip
-import importlib
 import io
 import json
 from collections import Counter
@@ -45,10 +44,8 @@ def read_file(path: Path, request: Request) -> list[Column]:
             if kind in (".npz", ".npy"):
                 return read_arrays(file, inner.stem, request, limits)
             if kind in (".xlsx", ".xlsm"):
-                _require("openpyxl", "xlsx", source)
                 return read_workbook(file, request, limits)
             if kind in (".parquet", ".pq"):
-                _require("pyarrow", "parquet", source)
                 return _read_parquet(file, request, limits)
             limits.check(size=(size := file.seek(0, io.SEEK_END)))
             file.seek(0)
@@ -59,6 +56,9 @@ def read_file(path: Path, request: Request) -> list[Column]:
         return read_delimited(text, path if in_place and text is content else None, request, limits)
     except (RunError, MemoryError):
         raise
+    except ImportError as error:
+        package = str(error.name).partition(".")[0]
+        raise RunError(f"{source} needs {package}. Add it with: pip install {package}") from error
     except Exception as error:  # Each library has its own errors for a damaged file.
         reason = first_line(error)
         raise RunError(f"{source} cannot be read as a {kind or 'text'} file: {reason}") from error
@@ -76,15 +76,6 @@ def _in_memory(stored: IO[bytes], gzipped: bool, limits: Limits) -> IO[bytes]:
         limits.check(size=content.tell())
     content.seek(0)
     return content
-
-
-def _require(package: str, extra: str, source: str) -> None:
-    try:
-        importlib.import_module(package)
-    except ImportError as error:
-        raise RunError(
-            f"{source} needs the {extra} extra. Add it with: pip install {package}"
-        ) from error
 
 
 def _read_parquet(file: IO[bytes], request: Request, limits: Limits) -> list[Column]:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from pyro_devguide.runner.data.cells import decimal_mark
 from pyro_devguide.runner.data.columns import HEADER_ROWS, Request
 from pyro_devguide.runner.data.limits import Limits
-from pyro_devguide.runner.messages import RunError
+from pyro_devguide.runner.messages import RunError, note
 
 _SEPARATORS = ",;\t| "
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # Not a spreadsheet's error, such as #DIV/0!.
 # Of a very wide table, fewer than HEADER_ROWS rows are looked at.
 _SAMPLE_FIELDS = 500_000
 
@@ -92,34 +93,55 @@ class Table:
                 kept.append(line)
         return b"".join([*kept, file.read()])
 
-    def starts_with_quote(self, row: Row) -> bool:
-        """Whether a row's first field is in quotation marks."""
-        lines = io.BytesIO(self.content)
-        return next(islice(lines, row.first_line - 1, None), b"").startswith(b'"')
+    def starts_with(self, row: Row, mark: bytes) -> bool:
+        """Whether a row's first line does, before its quotation marks and spaces are removed."""
+        return next(islice(io.BytesIO(self.content), row.first_line - 1, None), b"")[:1] == mark
 
 
 def find_table(content: bytes, request: Request, limits: Limits) -> Table:
     """Take as header the row, under any separator, that best fits the names and the next rows."""
-    line, best, best_score = request.spec.header_line, None, (-1, 0, 0)
-    for separator in request.spec.separator or _SEPARATORS:
-        table = Table(content, frozenset(request.spec.skip_lines), limits, separator)
+    line, best, best_score, is_ragged = request.spec.header_line, None, (-1, False, 0), False
+    ways = [(content, separator) for separator in request.spec.separator or _SEPARATORS]
+    if b"\t" in content and ways[-1][1] == " ":
+        ways.append((content.replace(b"\t", b" "), " "))
+    for text, separator in ways:
+        table = Table(text, frozenset(request.spec.skip_lines), limits, separator)
         filled = [row for row in table.sample(line or 1) if row.width]
         for index, row in enumerate(filled):
             if line not in (None, row.first_line) or row.fields[0].startswith("sep="):
                 continue
-            matches = request.matches(row.fields)
-            has_row_names = matches > 0 and _has_row_names(table, row, filled[index + 1 :])
-            following = {below.width - has_row_names for below in filled[index + 1 : index + 6]}
+            matches, rest = request.matches(row.fields), filled[index + 1 :]
+            rest = [below for below in rest if below.fields[0][:1] != "#"] or rest
+            has_row_names = matches > 0 and _has_row_names(table, row, rest)
+            following = {below.width - has_row_names for below in rest[:5]}
             # Spaces split a title or a long name too, so they count only if the rows agree.
             if separator == " " != request.spec.separator and following != {row.width}:
                 continue
             fits = all(width <= len(row.fields) for width in following)
-            if (score := (matches, row.width > 1 or fits, row.width)) > best_score:
+            # Tabs count as spaces only where that finds more, or mends rows of unequal lengths.
+            size = row.width + has_row_names if text is content else _SAMPLE_FIELDS * is_ragged
+            if (score := (matches, row.width > 1 or fits, size)) > best_score:
                 best, best_score = replace(table, header=row, has_row_names=has_row_names), score
+                is_ragged = any(len(r.fields) - has_row_names != len(row.fields) for r in rest[:5])
     if best is None:
         problem = f"has nothing on line {line}" if line else "is empty"
         raise RunError(f"{limits.path} {problem}.")
-    return best
+    return _without_comments(best, request.spec.comments) if b"\n#" in content else best
+
+
+def _without_comments(table: Table, comments: bool | None) -> Table:
+    """Labels may start with # too, as colours do. If all rows start so, none is a comment."""
+    rows = (row for row in table.rows() if row.width)
+    if comments is False or (not comments and all(r.fields[0][:1] == "#" for r in rows)):
+        return table
+    marked = (row for row in table.rows() if row.width and _COMMENT.match(row.fields[0]))
+    lines = [n for row in marked for n in range(row.first_line, row.last_line + 1)]
+    if lines and not comments:
+        found = f"{table.limits.path}, line {lines[0]} starts with #"
+        if not re.search(rb"(?m)^#[# ]", table.content):
+            raise RunError(f"{found}. Set data.comments: true to skip such lines, or else false.")
+        note(f"{found}. Such lines are skipped, unless data.comments is false.")
+    return replace(table, skipped=table.skipped.union(lines))
 
 
 def _has_row_names(table: Table, header: Row, below: list[Row]) -> bool:
@@ -129,7 +151,9 @@ def _has_row_names(table: Table, header: Row, below: list[Row]) -> bool:
         return False
     if max(row.width for row in below) != header.width + 1:
         return False
-    if table.starts_with_quote(header) and table.starts_with_quote(below[0]):
+    is_printed = table.separator == " " and table.starts_with(header, b" ")
+    is_printed &= size > 2 or all(map(str.isdecimal, names))
+    if is_printed or (table.starts_with(header, b'"') and table.starts_with(below[0], b'"')):
         return True
     # Without quotation marks, the extra field may be the other half of 1,5 or of New York.
     cells = (cell for row in below for cell in row.fields)

@@ -27,23 +27,20 @@ class Argument:
         how: ColumnSpec,
         columns: list[Column],
         spec: DataSpec,
-        open_levels: bool = False,
+        extend: bool = False,
     ) -> None:
         self.name, self.how = name, how
         # The categories, or the names of a matrix's columns.
         self.labels: list[str] | None = None
-        # The moment from which dates are counted.
-        self.origin = how.origin
-        self.zoned = False
+        # The moment from which dates are counted, and whether they have time zones.
+        self.origin, self.zoned = how.origin, False
         self.parts: list[Part] = []
         for column in columns:
             values: Any
             if how.type in ("category", "date") and is_sparse(column.cells):
                 raise RunError(f"{column.source}: a sparse matrix cannot have `type: {how.type}`.")
             if how.type == "category":
-                values, self.labels = categories(
-                    column, how.levels, spec.missing_values, open_levels
-                )
+                values, self.labels = categories(column, how.levels, spec.missing_values, extend)
             elif how.type == "date":
                 values, self.zoned = dates.moments(column, how.format, spec.missing_values)
                 if self.origin and self.zoned != bool(self.origin.tzinfo):

@@ -1,7 +1,9 @@
 """The table in an Excel workbook: its sheet, its header and its columns."""
 
+import re
 import warnings
 import zipfile
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -35,12 +37,13 @@ def read_workbook(file: IO[bytes], request: Request, limits: Limits) -> list[Col
         used = {index for index, name in names.items() if request.wants(name)}
         width = max(used, default=0) + _MARGIN
         rows: dict[int, dict[int, Any]] = {}
-        sample: list[Any] = []
-        valueless = set()
+        sample, valueless = list[Any](), set()
+        merged = _merged(book[title], header) if request.spec.merged_cells else []
+        read = used.union(left for _, left, _, _ in merged)
         for number, cells in _rows(book[title], header, width, request, limits):
             if filled := {i: cell.value for i, cell in cells.items() if not is_blank(cell.value)}:
                 sample += filled.values() if len(rows) < HEADER_ROWS else ()
-                rows[number] = {i: v for i, v in filled.items() if i in used or is_total(v)}
+                rows[number] = {i: v for i, v in filled.items() if i in read or is_total(v)}
             # The type "str" marks a formula whose stored value is empty text.
             empty = (i for i, cell in cells.items() if cell.value is None and i in used)
             valueless |= {(number, i) for i in empty if cells[i].data_type != "str"}
@@ -59,6 +62,10 @@ def read_workbook(file: IO[bytes], request: Request, limits: Limits) -> list[Col
     if len(names) == 1:  # An empty row between values is then a missing one.
         kept = sorted(set(range(header + 1, kept[-1] + 1)).difference(request.spec.skip_lines))
     limits.check(size=len(kept) * len(used) * VALUE_BYTES)
+    for top, left, bottom, right in merged:
+        value, covered = rows.get(top, {}).get(left), [i for i in used if left <= i <= right]
+        for number in kept[bisect_left(kept, top) : bisect_left(kept, bottom + 1)]:
+            rows.setdefault(number, {}).update(dict.fromkeys(covered, value))
     decimal = decimal_mark(sample, request.spec.missing_values)
     columns = {index: Column.unread(name, source) for index, name in names.items()}
     for index in used.union(rows[kept[-1]]):
@@ -79,6 +86,15 @@ def _opened(file: IO[bytes], formulas: bool) -> Iterator[Any]:
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some programs record a size that cuts rows off.
         yield book
+
+
+def _merged(sheet: Any, header: int) -> list[tuple[int, int, int, int]]:
+    """The corners of each range below the header. A sheet that is read in a stream lists none."""
+    from openpyxl.utils import range_boundaries
+
+    ranges = re.findall(rb"""mergeCell [^>]*?ref=["']([A-Z0-9:]+)""", sheet._get_source().read())
+    corners = (range_boundaries(each.decode()) for each in ranges)
+    return [(top, left - 1, end, right - 1) for left, top, right, end in corners if top > header]
 
 
 def _rows(
