@@ -2,13 +2,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-all lint docs
 
 demo: .venv/installed
 	$(BIN)/pyro-devguide run configs/eight_schools.yaml --overwrite
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q
+
+test-all: lint
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[compiler]"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q --slow
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

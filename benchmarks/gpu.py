@@ -38,6 +38,7 @@ def sections() -> list[Section]:
     found = [
         Section("Steps", ["-m", "benchmarks.speed", "--device", "cuda"], 6),
         Section("Tests", ["-m", "pytest", "-q", "--tb=line", "-m", "cuda", "--require-cuda"], 4),
+        Section("Chains", ["-m", "benchmarks.gpu_chains"], 2),
         Section("`cdist`", ["-m", "benchmarks.cdist", "--device", "cuda"], 1),
     ]
     two_ranks = Section("Two ranks", ["-m", "benchmarks.parallel", "--device", "cuda"], 1)

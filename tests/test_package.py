@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its import, and the code in its documentation."""
 
 import ast
+import configparser
 import doctest
 import graphlib
 import re
@@ -175,3 +176,13 @@ def test_the_cuda_tests_are_found_without_the_runners_dependencies(tmp_path, mon
     command = [sys.executable, "-m", "pytest", "-m", "cuda", "--collect-only", "-q"]
     found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "tests/gpu/test_results.py" in found.stdout
+
+
+def test_ci_pins_the_lowest_version_of_each_requirement():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    required = re.findall(
+        r"([\w-]+)>=([\d.]+?)(?:\.0)?\b(?!\.)", setup["options"]["install_requires"]
+    )
+    pins = (ROOT / ".ci/lowest.txt").read_text()
+    assert re.findall(r"([\w-]+)==([\d.]+?)(?:\.0)?(?:\.\*)?\n", pins) == required != []

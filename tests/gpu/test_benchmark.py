@@ -7,7 +7,7 @@ import pytest
 import torch
 from pyro import poutine
 
-from benchmarks import contestant, gpu, placed_workloads, speed, workloads
+from benchmarks import contestant, gpu, gpu_chains, placed_workloads, speed, workloads
 
 
 def test_the_page_is_written_as_it_goes_and_notes_each_failure(tmp_path):
@@ -59,3 +59,10 @@ def test_a_failed_contestant_misses_its_target_and_the_rest_go_on(monkeypatch):
     targets = [figure for figure in speed.on_a_gpu("cuda") if figure.at_least]
     assert [figure.missed for figure in targets] == [False, True, False]
     assert math.isnan(targets[1].value) and "ms on cuda" in targets[2].name
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_chains_benchmark_runs_on_a_device(sim, no_inductor):
+    found = list(gpu_chains.figures("sim:0", rows=50, draws=20))
+    assert len(found) == 3 and all(figure.value > 0 for figure in found)

@@ -24,7 +24,9 @@
 #define X86(name) __builtin_ia32_##name##pd
 #endif
 
-#if defined(X86) && defined(__FMA__)
+#if defined(X86) && defined(__FMA__) && DG_HAS(__builtin_elementwise_fma)
+#define FMA(a, b, c) __builtin_elementwise_fma(a, b, c)
+#elif defined(X86) && defined(__FMA__)
 #define FMA(a, b, c) X86(vfmadd)(a, b, c)
 #else
 #define FMA(a, b, c) ((a) * (b) + (c))
@@ -44,7 +46,9 @@ INLINE int F(any)(words flags) {
 #define ANY(flags) __builtin_expect(F(any)((words)(flags)), 0)
 
 INLINE reals F(sqrt)(reals x) {
-#ifdef X86
+#if DG_HAS(__builtin_elementwise_sqrt)
+    return __builtin_elementwise_sqrt(x);
+#elif defined(X86)
     return X86(sqrt)(x);
 #else
 #define LANE(l) __builtin_sqrt(x[l])

@@ -20,6 +20,13 @@ typedef double f64;
 #define DG_VECTORS(type) DG_VECTOR(type, 2) DG_VECTOR(type, 4) DG_VECTOR(type, 8)
 DG_VECTORS(f32) DG_VECTORS(f64) DG_VECTORS(i32) DG_VECTORS(i64) DG_VECTORS(u32) DG_VECTORS(u64)
 
+/* Recent clangs have dropped x86 builtins for which they have portable ones. */
+#ifdef __has_builtin
+#define DG_HAS(name) __has_builtin(name)
+#else
+#define DG_HAS(name) 0
+#endif
+
 #define DG_INF __builtin_inff()
 #define DG_NAN __builtin_nanf("")
 #define DG_PI 3.14159265358979323846

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import scipy.special
@@ -57,6 +58,15 @@ def test_more_seeds(seed, monkeypatch):
 def test_clang_agrees_too(group, monkeypatch):
     monkeypatch.setenv("CC", "clang")
     check_group(group, ("special", "special doubles")[group % 2], seed=20)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("ziglang"), reason="the compiler extra is not installed")
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_the_compiler_of_the_extra_agrees_too(group, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    check_group(group, ("special", "special doubles")[group % 2], seed=22)
 
 
 @pytest.mark.slow
