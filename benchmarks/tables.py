@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 
 from benchmarks.timing import Figure, report, seconds
-from pyro_devguide.runner.data.arguments import Data, load_data
+from pyro_devguide.runner.data.arguments import ModelInputs, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
-from pyro_devguide.runner.parameters import Parameters
+from pyro_devguide.runner.parameters import Keywords
 from pyro_devguide.runner.schema import DataSpec
 
 ROWS = 1_000_000
@@ -25,9 +25,9 @@ def model(x, y, count, group):
     """Only the signature matters."""
 
 
-def read(spec: DataSpec) -> Data:
+def read(spec: DataSpec) -> ModelInputs:
     """Detect the dialect, parse, check every cell, code the categories and make tensors."""
-    return load_data(spec, Parameters(model), torch.float32)
+    return load_data(spec, Keywords(model), torch.float32)
 
 
 def figures(path: Path) -> Iterator[Figure]:

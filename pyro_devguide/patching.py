@@ -69,6 +69,8 @@ def _answering_as_pyros(metaclass: Any) -> type:
         return None if asker.partition(".")[0] in ("pyro_devguide", "abc") else twins.get(kind)
 
     class Answering(metaclass):
+        """A metaclass whose classes answer for the ones that they replace."""
+
         def __instancecheck__(cls, item: Any) -> bool:
             twin = asked_about(cls)
             return isinstance(item, twin) if twin else super().__instancecheck__(item)

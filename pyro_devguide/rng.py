@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -35,6 +36,11 @@ def position() -> bytes:
     with DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
         states = [torch.get_device_module(d).get_rng_state(d) for d in sorted(_in_use(), key=str)]
         return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *states))
+
+
+def host_position() -> tuple:
+    """The same for the global generators of Python and NumPy."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 class Loans:
@@ -100,7 +106,9 @@ def _in_use() -> set[torch.device]:
 
 @dataclass(frozen=True)
 class Streams:
-    """``with streams("steps", 40):`` seeds the global generators, and restores them afterwards.
+    """Named random streams that all follow from one seed.
+
+    ``with streams("steps", 40):`` seeds the global generators, and restores them afterwards.
 
     The numbers depend on a seed and a position, and on nothing that ran before. So a saved fit
     needs no generator state, and neither callbacks nor diagnostics can change its path.

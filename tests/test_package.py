@@ -186,3 +186,15 @@ def test_ci_pins_the_lowest_version_of_each_requirement():
     )
     pins = (ROOT / ".ci/lowest.txt").read_text()
     assert re.findall(r"([\w-]+)==([\d.]+?)(?:\.0)?(?:\.\*)?\n", pins) == required != []
+
+
+def test_every_module_and_class_is_described_and_no_types_name_has_two_meanings():
+    types, undescribed = [], []
+    for name, path in MODULES.items():
+        tree = ast.parse(path.read_text())
+        classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+        undescribed += [name for node in (tree, *classes) if not ast.get_docstring(node)]
+        targets = (node.targets[0] for node in tree.body if isinstance(node, ast.Assign))
+        types += [node.name for node in classes]
+        types += [t.id for t in targets if re.fullmatch(r"[A-Z][a-z]\w*", getattr(t, "id", ""))]
+    assert undescribed == [] and [name for name in set(types) if types.count(name) > 1] == []

@@ -18,9 +18,9 @@ from pyro_devguide.capture.ir.tape import ALL_PASSES, Uncapturable
 from pyro_devguide.capture.record.recording import record
 from pyro_devguide.capture.runtime import cudagraph, native
 from pyro_devguide.capture.runtime.base import BAD_VALUE, Backend, Compilation, Unavailable
+from pyro_devguide.capture.runtime.flat_graph import FlatGraph
 from pyro_devguide.capture.runtime.inductor import InductorCompilation
 from pyro_devguide.capture.runtime.openmp import allow_forks
-from pyro_devguide.capture.runtime.program import Program
 from pyro_devguide.capture.runtime.replay import Replay
 from pyro_devguide.capture.runtime.uploads import Uploading, on_device
 from pyro_devguide.capture.strict import excuse
@@ -137,9 +137,9 @@ class CapturedFunction:
         return results[:-1], results[-1]
 
     @cached_property
-    def program(self) -> Program:
+    def program(self) -> FlatGraph:
         with borrowed_generators(), collector_paused():
-            return Program(self._run_batched, self.inputs.tensors)
+            return FlatGraph(self._run_batched, self.inputs.tensors)
 
     @cached_property
     def compilation(self) -> Compilation:

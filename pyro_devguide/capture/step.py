@@ -46,7 +46,9 @@ class Update(Protocol):
 
 
 class Step(CapturedFunction):
-    """Its outputs are the loss, the gradients that ``update`` does not consume, and what is kept.
+    """A recorded loss with its gradients and an optimiser's update, as one function.
+
+    Its outputs are the loss, the gradients that ``update`` does not consume, and what is kept.
 
     A run is also not valid if a gradient is not finite. The loss is then NaN, so that reading it
     is the only wait for the device. ``at_once`` says whether to compile now, and so spare the

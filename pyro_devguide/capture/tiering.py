@@ -78,6 +78,8 @@ class Work(NamedTuple):
 
 
 class Tiering(NamedTuple):
+    """A policy for when a step is captured, and when it is compiled."""
+
     eager_steps: int = 0  # At most, before each capture.
     patient: bool = False  # Whether a slow compiler waits until replaying has cost as much.
     never_behind: bool = False  # And until the time saved covers a cold compile.

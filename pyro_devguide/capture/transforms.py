@@ -18,7 +18,9 @@ from pyro_devguide.capture.ir.calls import CALL, CALLEES
 from pyro_devguide.capture.runtime.executable import Executable
 from pyro_devguide.capture.runtime.workspace import Workspace
 
-Update = Callable[[Callable[[Tensor], tuple[Tensor, Tensor]], Sequence[Tensor]], Sequence[Tensor]]
+Iteration = Callable[
+    [Callable[[Tensor], tuple[Tensor, Tensor]], Sequence[Tensor]], Sequence[Tensor]
+]
 """Takes ``value_and_grad`` and a state, and returns new contents for the state's first tensors."""
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
@@ -63,7 +65,9 @@ def _with_slopes(values: Tensor, points: Tensor, valid: Tensor) -> Tensor:
 
 
 class Map:
-    """``function`` at many values of its first argument, which all get the same noise.
+    """A captured function over a batch of points.
+
+    ``function`` at many values of its first argument, which all get the same noise.
 
     Points are mapped with vmap until compiling pays, and then loop in native code. For that, each
     thread has a workspace of its own.
@@ -147,7 +151,7 @@ class Repeat(CapturedFunction):
     ``slopes`` maps a `Grad` that draws no noise. Its native code is called, if it has any.
     """
 
-    def __init__(self, slopes: Map, update: Update, state: Sequence[Tensor]) -> None:
+    def __init__(self, slopes: Map, update: Iteration, state: Sequence[Tensor]) -> None:
         function = slopes.function
         super().__init__(function.graph, function.eps)
         self._slopes, self._update, self._first = slopes, update, len(function.inputs.values)

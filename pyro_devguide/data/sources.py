@@ -30,6 +30,8 @@ from pyro_devguide.svi import BlockSVI
 
 
 class Part(NamedTuple):
+    """Some of the rows, and the weight of their log joint in that of all the data."""
+
     weight: float
     tensors: tuple[Tensor, ...]
 

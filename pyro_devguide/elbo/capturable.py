@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 class Capturable:
-    """Mixed in ahead of an ELBO, which defines ``_eager_loss``."""
+    """The base of an ELBO whose loss can come from a graph.
+
+    Mixed in ahead of an ELBO, which defines ``_eager_loss``.
+    """
 
     # Graphs belong to the layer above, which sets this.
     _new_evaluator: ClassVar[Callable[[], Any]]

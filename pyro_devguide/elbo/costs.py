@@ -15,7 +15,7 @@ from torch import Tensor
 from pyro_devguide.elbo.accumulator import summed, total, widened
 from pyro_devguide.elbo.ancestry import Ancestry
 
-Plate = tuple[str, int]  # The name and dim of a vectorised plate.
+PlateDim = tuple[str, int]  # The name and dim of a vectorised plate.
 
 
 class Cost(NamedTuple):
@@ -28,7 +28,7 @@ class Cost(NamedTuple):
     sites: Sequence[str]
     value: Tensor
     negated: bool
-    plates: frozenset[Plate] = frozenset()
+    plates: frozenset[PlateDim] = frozenset()
     ancestry: Ancestry | None = None
 
     def by_site(self) -> Iterator[tuple[str, Tensor]]:

@@ -22,14 +22,14 @@ from pyro_devguide.elbo.accumulator import widened
 from pyro_devguide.elbo.ancestry import union
 from pyro_devguide.elbo.costs import AddedCost, Cost
 from pyro_devguide.elbo.estimators import relaxed_log_prob
-from pyro_devguide.elbo.run import Run, Site, is_partly_reparameterised
+from pyro_devguide.elbo.run import Message, TrackedRun, is_partly_reparameterised
 from pyro_devguide.elbo.wrappers import is_masked, rewrapped, unwrapped
 from pyro_devguide.model.kinds import with_own_plates
 
 _MOST_SITES_IN_A_MESSAGE = 100
 
 
-def sample_sites(trace: poutine.Trace) -> Iterator[Site]:
+def sample_sites(trace: poutine.Trace) -> Iterator[Message]:
     """The sample sites of a trace, less those of plates and ``pyro.deterministic``."""
     for site in trace.nodes.values():
         if site["type"] != "sample" or site_is_subsample(site):
@@ -45,7 +45,9 @@ class Densities:
     ``stick`` maps a site to the distribution that gives those, where that is not the site's own.
     """
 
-    def __init__(self, run: Run, stick: dict[str, Any] | None = None, stack: bool = True) -> None:
+    def __init__(
+        self, run: TrackedRun, stick: dict[str, Any] | None = None, stack: bool = True
+    ) -> None:
         self.costs: list[Cost] = []
         self.scores: dict[str, Tensor] = {}
         self.fixed_draws: list[Tensor] = []
@@ -58,14 +60,16 @@ class Densities:
         self._guide_sites = {site["name"]: site for site in sample_sites(run.guide_trace)}
         self._kl_sites = self._safe_for_kl() if program.options["analytic_kl"] else set()
         stack = stack and program.model is not None and not run.score_plates
-        sites: Iterable[Site] = sample_sites(run.model_trace)
+        sites: Iterable[Message] = sample_sites(run.model_trace)
         for site in self._unstacked(sites, "model site", negated=True) if stack else sites:
             self._visit(site, run.model_trace, self._add_model_site)
         sites = self._guide_sites.values()
         for site in self._unstacked(sites, "guide site") if stack and stick is None else sites:
             self._visit(site, run.guide_trace, self._add_guide_site)
 
-    def _unstacked(self, sites: Iterable[Site], kind: str, negated: bool = False) -> list[Site]:
+    def _unstacked(
+        self, sites: Iterable[Message], kind: str, negated: bool = False
+    ) -> list[Message]:
         """Add the costs of the sites that can be scored together, and return the others."""
         sites, groups, done = list(sites), defaultdict(list), set()
         for site in sites if len(sites) >= stacking.FEWEST_SITES else ():
@@ -85,11 +89,11 @@ class Densities:
             done.update(names)
         return [site for site in sites if site["name"] not in done]
 
-    def _is_relaxed(self, site: Site) -> bool:
+    def _is_relaxed(self, site: Message) -> bool:
         latent = None if site["is_observed"] else self._run.latents.get(site["name"])
         return latent is not None and latent.draw.relaxed
 
-    def _visit(self, site: Site, trace: poutine.Trace, add: Any) -> None:
+    def _visit(self, site: Message, trace: poutine.Trace, add: Any) -> None:
         self._run.tracker.escaped = site["escaped"]
         try:
             add(site)
@@ -103,7 +107,7 @@ class Densities:
             error.add_note(f"Raised while computing log_prob at site {site['name']!r}.")
             raise
 
-    def _add_model_site(self, site: Site) -> None:
+    def _add_model_site(self, site: Message) -> None:
         name = site["name"]
         if isinstance(site["fn"], AddedCost):
             self._add_cost(site)
@@ -112,7 +116,7 @@ class Densities:
         else:
             self._add(site, self._log_prob(site), "model site", negated=True)
 
-    def _add_guide_site(self, site: Site) -> None:
+    def _add_guide_site(self, site: Message) -> None:
         fn, latent = site["fn"], self._run.latents.get(site["name"])
         is_elbo = self._run.program.model is not None
         if isinstance(fn, AddedCost):
@@ -126,7 +130,7 @@ class Densities:
         elif isinstance(fn, Unit):
             self._add(site, self._log_prob(site), "factor", negated=True)
 
-    def _log_prob(self, site: Site) -> Tensor:
+    def _log_prob(self, site: Message) -> Tensor:
         fn, value = site["fn"], site["value"]
         if type(fn) is Delta and value is fn.v and fn.log_density.shape == fn.batch_shape:
             return fn.log_density
@@ -134,12 +138,12 @@ class Densities:
             return relaxed_log_prob(fn, value)
         return self._plain_log_prob(fn, site)
 
-    def _plain_log_prob(self, fn: Any, site: Site) -> Tensor:
+    def _plain_log_prob(self, fn: Any, site: Message) -> Tensor:
         if site["args"] or site["kwargs"]:
             return fn.log_prob(site["value"], *site["args"], **site["kwargs"])
         return self._run.tracker.log_prob(fn, site["value"])
 
-    def _pathwise_log_prob(self, site: Site) -> Tensor:
+    def _pathwise_log_prob(self, site: Message) -> Tensor:
         if self._stick is None or not path_derivative.applies(site):
             return self._log_prob(site)
         log_prob, at_fixed_draw = path_derivative.log_probs(site, self._stick.get(site["name"]))
@@ -147,7 +151,7 @@ class Densities:
             self.fixed_draws.append(_weighted(site, at_fixed_draw))
         return log_prob
 
-    def _scored_log_prob(self, site: Site) -> Tensor:
+    def _scored_log_prob(self, site: Message) -> Tensor:
         """Keep the score, unmasked because a masked value may still be used downstream.
 
         The density's own gradient has mean zero, so it is left out.
@@ -182,7 +186,7 @@ class Densities:
                     safe.add(name)
         return safe
 
-    def _add_kl(self, site: Site, guide_site: Site) -> bool:
+    def _add_kl(self, site: Message, guide_site: Message) -> bool:
         prior, posterior = site["fn"], guide_site["fn"]
         p, q = unwrapped(prior), unwrapped(posterior)
         masked = is_masked(prior) or is_masked(posterior)
@@ -205,13 +209,18 @@ class Densities:
             self._add(site, as_prior, "guide site", negated=True)
         return True
 
-    def _add_cost(self, site: Site) -> None:
+    def _add_cost(self, site: Message) -> None:
         # A cost is summed anyway, so a dim without a plate matters only beside particles.
         strict = self._run.program.options["vectorize_particles"]
         self._add(site, site["fn"].cost, "cost", check_shape=strict)
 
     def _add(
-        self, site: Site, term: Tensor, kind: str, negated: bool = False, check_shape: bool = True
+        self,
+        site: Message,
+        term: Tensor,
+        kind: str,
+        negated: bool = False,
+        check_shape: bool = True,
     ) -> None:
         if check_shape:
             self._check_shape(site, term.shape)
@@ -227,7 +236,7 @@ class Densities:
         )
         self.costs.append(Cost(kind, (site["name"],), value, negated, plates, ancestry))
 
-    def _check_shape(self, site: Site, shape: torch.Size) -> None:
+    def _check_shape(self, site: Message, shape: torch.Size) -> None:
         if self._validate and (shape or site["cond_indep_stack"]):
             site["log_prob"] = SimpleNamespace(shape=shape)  # All that Pyro's check looks at.
             program = self._run.program
@@ -235,7 +244,7 @@ class Densities:
             check_site_shape(checked, program.max_plate_nesting)  # type: ignore[arg-type]
 
 
-def _weighted(site: Site, term: Tensor) -> Tensor:
+def _weighted(site: Message, term: Tensor) -> Tensor:
     return scale_and_mask(widened(term), site["scale"], site["mask"])
 
 

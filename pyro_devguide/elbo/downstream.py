@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pyro_devguide.elbo.accumulator import beside
 from pyro_devguide.elbo.ancestry import Ancestry, wholes_first
-from pyro_devguide.elbo.costs import Cost, Plate
+from pyro_devguide.elbo.costs import Cost, PlateDim
 
-Plates = frozenset[Plate]
+Plates = frozenset[PlateDim]
 
 
 def downstream_costs(
@@ -26,7 +26,7 @@ def downstream_costs(
     plates; along their other plates, every element may affect every cost.
     """
     site_plates = _uncrossed(site_plates, crossings)
-    first_site: dict[Plate, int] = {}
+    first_site: dict[PlateDim, int] = {}
     for number, plates in enumerate(site_plates):
         for plate in plates:
             first_site.setdefault(plate, number)

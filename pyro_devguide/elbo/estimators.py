@@ -31,6 +31,8 @@ class Draw(NamedTuple):
 
 
 class Estimator(NamedTuple):
+    """A way to draw a site and estimate its gradient, and the families that it serves."""
+
     draw: Callable[[Any, Mapping[str, Any]], Draw]
     families: tuple[type, ...]
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from pyro_devguide.elbo.costs import Cost, total_cost
 from pyro_devguide.elbo.densities import Densities
 from pyro_devguide.elbo.estimators import Draw
-from pyro_devguide.elbo.particle import Outcome, running
-from pyro_devguide.elbo.run import Program, Run
+from pyro_devguide.elbo.particle import ParticleLoss, running
+from pyro_devguide.elbo.run import Task, TrackedRun
 
 _MOST_NAMES = 5
 
@@ -40,7 +40,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + f" and {more:,} more" * (more > 0)
 
 
-def describe_loss(loss: float, outcomes: Sequence[Outcome]) -> str:
+def describe_loss(loss: float, outcomes: Sequence[ParticleLoss]) -> str:
     sites = non_finite(x for item in outcomes for cost in item.costs for x in cost.by_site())
     if not sites:
         return f"The loss is {loss}: its terms are finite, but their sum overflows. Use float64."
@@ -50,14 +50,14 @@ def describe_loss(loss: float, outcomes: Sequence[Outcome]) -> str:
     )
 
 
-def require_finite(loss: Tensor, outcomes: Sequence[Outcome]) -> None:
+def require_finite(loss: Tensor, outcomes: Sequence[ParticleLoss]) -> None:
     """Validate a loss with a single read."""
     if not loss.isfinite():
         check_step(loss.item(), [], outcomes)
 
 
 def check_step(
-    loss: float, gradients: Iterable[tuple[str, Tensor]], outcomes: Sequence[Outcome]
+    loss: float, gradients: Iterable[tuple[str, Tensor]], outcomes: Sequence[ParticleLoss]
 ) -> None:
     """Raise for a NaN loss or a bad gradient. An infinite loss with a sound gradient only warns."""
     params = non_finite(gradients)
@@ -69,7 +69,7 @@ def check_step(
         warnings.warn(describe_loss(loss, outcomes), RuntimeWarning, stacklevel=3)
 
 
-def _describe_gradient(params: Sequence[str], outcomes: Sequence[Outcome]) -> str:
+def _describe_gradient(params: Sequence[str], outcomes: Sequence[ParticleLoss]) -> str:
     message = f"The gradient of {_listed([repr(name) for name in params])} is not finite."
     for item in outcomes:
         # The search runs the user's program again; its failure must not hide the finding.
@@ -83,7 +83,7 @@ def _describe_gradient(params: Sequence[str], outcomes: Sequence[Outcome]) -> st
     )
 
 
-def _origin(program: Program, draws: Mapping[str, Draw]) -> str:
+def _origin(program: Task, draws: Mapping[str, Draw]) -> str:
     """Repeat a particle with its draws as leaves, and bisect the costs for a bad gradient."""
     leaves = {
         name: draw.value.detach().requires_grad_(draw.value.is_floating_point())
@@ -109,6 +109,6 @@ def _origin(program: Program, draws: Mapping[str, Draw]) -> str:
     return f" It goes wrong between {label} and {_listed(found)}." if found else ""
 
 
-def _is_smooth(run: Run, name: str) -> bool:
+def _is_smooth(run: TrackedRun, name: str) -> bool:
     latent = run.latents.get(name)
     return latent is not None and (latent.draw.relaxed or latent.site["fn"].has_rsample)

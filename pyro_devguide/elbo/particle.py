@@ -23,25 +23,25 @@ from pyro_devguide.elbo.costs import Cost, total_cost
 from pyro_devguide.elbo.densities import Densities, sample_sites
 from pyro_devguide.elbo.downstream import downstream_costs
 from pyro_devguide.elbo.estimators import Draw
-from pyro_devguide.elbo.run import Latent, Program, Run, plates_of
+from pyro_devguide.elbo.run import Latent, Task, TrackedRun, plates_of
 from pyro_devguide.elbo.tracker import Tracker
 
 
 @contextmanager
 def running(
-    program: Program, scored: Collection[str] | None = None, given: Mapping[str, Draw] | None = None
-) -> Iterator[Run]:
+    program: Task, scored: Collection[str] | None = None, given: Mapping[str, Draw] | None = None
+) -> Iterator[TrackedRun]:
     """A run, not yet executed, whose tracker may watch until the block ends."""
     with interposer() as start:
-        yield Run(program, Tracker(start), scored, given)
+        yield TrackedRun(program, Tracker(start), scored, given)
 
 
-class Outcome(NamedTuple):
+class ParticleLoss(NamedTuple):
     """A particle's loss, with what it takes to explain a fault in it or in its gradient."""
 
     loss: Tensor
     costs: list[Cost]
-    program: Program
+    program: Task
     draws: Mapping[str, Draw]
 
 
@@ -51,7 +51,7 @@ class Particle:
     With ``corrections()`` added, the gradient of ``outcome.loss`` is the estimate.
     """
 
-    def __init__(self, program: Program, gradients: bool = True) -> None:
+    def __init__(self, program: Task, gradients: bool = True) -> None:
         with running(program, scored=None if gradients else ()) as run:
             run.execute()
             stick = gradients and program.options["sticking_the_landing"]
@@ -59,7 +59,9 @@ class Particle:
         costs = [cost.reduced() for cost in densities.costs]
         if not gradients:  # No backward pass will free the graph.
             costs = [cost._replace(value=cost.value.detach()) for cost in costs]
-        self.outcome = Outcome(total_cost(costs), costs, program, run.draws() if gradients else {})
+        self.outcome = ParticleLoss(
+            total_cost(costs), costs, program, run.draws() if gradients else {}
+        )
         self.params = run.params
         self.terms: list[ScoreTerm] = []
         self._fixed_draws = densities.fixed_draws
@@ -71,7 +73,7 @@ class Particle:
         added = [term.score * term.weight for term in self.terms] + self._baseline_losses
         return [total(added, self._fixed_draws)] if added or self._fixed_draws else []
 
-    def _add_score_terms(self, run: Run, densities: Densities) -> None:
+    def _add_score_terms(self, run: TrackedRun, densities: Densities) -> None:
         weights, opposite_weights = _weights(run, densities), _opposite_weights(run)
         for name, score in densities.scores.items():
             latent = run.latents[name]
@@ -88,7 +90,7 @@ class Particle:
                 term.weight = weight - beside(opposite, score)
             self.terms.append(term)
 
-    def _subtract_baselines(self, term: ScoreTerm, latent: Latent, program: Program) -> None:
+    def _subtract_baselines(self, term: ScoreTerm, latent: Latent, program: Task) -> None:
         given = latent.site["infer"].get("baseline", program.options["baseline"])
         if not given:
             return
@@ -112,7 +114,7 @@ class Particle:
             term.weight = leave_one_out_along(term.weight, program.particles[1])
 
 
-def _weights(run: Run, densities: Densities) -> dict[str, Tensor]:
+def _weights(run: TrackedRun, densities: Densities) -> dict[str, Tensor]:
     crossings = [(x.parents, plates_of(x.site)) for x in run.latents.values() if x.parents]
     if run.escaped is not None:
         particles = run.program.particles
@@ -121,7 +123,7 @@ def _weights(run: Run, densities: Densities) -> dict[str, Tensor]:
     return {name: sums[x.number] for name, x in run.latents.items() if x.number in sums}
 
 
-def _opposite_weights(run: Run) -> dict[str, Tensor | None]:
+def _opposite_weights(run: TrackedRun) -> dict[str, Tensor | None]:
     """The downstream cost of each site that has an opposite value, had it taken that value.
 
     Sites that do not depend on each other change together, so each layer takes one more run.
@@ -155,7 +157,7 @@ def _opposite_weights(run: Run) -> dict[str, Tensor | None]:
     return weights
 
 
-def _at_fixed_parents(run: Run) -> dict[str, Any]:
+def _at_fixed_parents(run: TrackedRun) -> dict[str, Any]:
     """Each site's distribution given detached draws of the others, where that differs.
 
     Detaching a conditional's parameters would also cut the path through its parents' draws.

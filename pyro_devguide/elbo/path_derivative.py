@@ -15,11 +15,11 @@ from pyro.distributions import Delta
 from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution, constraints
 
-from pyro_devguide.elbo.run import Site
+from pyro_devguide.elbo.run import Message
 from pyro_devguide.elbo.wrappers import unwrapped
 
 
-def applies(site: Site) -> bool:
+def applies(site: Message) -> bool:
     """Whether the site is reparameterised and the part at fixed z really has mean zero."""
     base = unwrapped(site["fn"])
     if site["is_observed"] or isinstance(base, Delta) or not base.has_rsample:
@@ -44,7 +44,7 @@ def _innermost(support: Any) -> Any:
     return support
 
 
-def log_probs(site: Site, at_fixed_parents: Any = None) -> tuple[Tensor, Tensor | None]:
+def log_probs(site: Message, at_fixed_parents: Any = None) -> tuple[Tensor, Tensor | None]:
     """The site's log density, and another whose gradient must be subtracted from it, if any."""
     fn, value = site["fn"], site["value"]
     if at_fixed_parents is None and (frozen := _frozen(fn)) is not None:

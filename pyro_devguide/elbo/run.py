@@ -13,18 +13,19 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_devguide import rng
 from pyro_devguide.capture.record import interpose
 from pyro_devguide.elbo import estimators
 from pyro_devguide.elbo.ancestry import Ancestry, union
-from pyro_devguide.elbo.costs import Plate
+from pyro_devguide.elbo.costs import PlateDim
 from pyro_devguide.elbo.estimators import Draw
 from pyro_devguide.elbo.tracker import Tracker
 from pyro_devguide.elbo.wrappers import unwrapped
 
-Site = Any  # One of Pyro's messages.
+Message = Any  # One of Pyro's messages.
 
 
-class Program(NamedTuple):
+class Task(NamedTuple):
     """What to run, and how. A cost program is a guide without a model."""
 
     guide: Callable[..., Any]
@@ -34,13 +35,13 @@ class Program(NamedTuple):
     options: Mapping[str, Any]
     max_plate_nesting: float
     messenger: GuideMessenger | None = None  # It runs the model itself.
-    particles: Plate | None = None
+    particles: PlateDim | None = None
 
 
 class Latent(NamedTuple):
     """An unobserved site. ``number`` is its place among the scored sites, if it is one."""
 
-    site: Site
+    site: Message
     draw: Draw
     parents: Ancestry | None
     number: int | None
@@ -51,7 +52,7 @@ class Latent(NamedTuple):
         return self.parents.layer if self.parents else 0
 
 
-def plates_of(site: Site) -> frozenset[Plate]:
+def plates_of(site: Message) -> frozenset[PlateDim]:
     return frozenset((f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
 
 
@@ -61,7 +62,7 @@ def is_partly_reparameterised(fn: Any) -> bool:
     return own is not Distribution.score_parts and fn.has_rsample
 
 
-class Run(Messenger):
+class TrackedRun(Messenger):
     """Draws the latent sites and learns which of them each later site depends on.
 
     ``scored`` says which sites that need a score are to be followed: all, or those named.
@@ -71,7 +72,7 @@ class Run(Messenger):
 
     def __init__(
         self,
-        program: Program,
+        program: Task,
         tracker: Tracker,
         scored: Collection[str] | None = None,
         given: Mapping[str, Draw] | None = None,
@@ -80,11 +81,11 @@ class Run(Messenger):
         self.program, self.tracker = program, tracker
         self.latents: dict[str, Latent] = {}
         self.params: dict[str, Tensor] = {}
-        self.score_plates: list[frozenset[Plate]] = []
+        self.score_plates: list[frozenset[PlateDim]] = []
         self.escaped: Ancestry | None = None  # Values that escape after the last site do no harm.
         self.guide_factors: Ancestry | None = None
         self._scored, self._given = scored, given or {}
-        self._in_guide, self._random_calls = True, 0
+        self._in_guide, self._random_calls = True, self._randomness()
         # Whether the guide drew random numbers outside its sites, as dropout does. No later run
         # can repeat those. Known only if the tracker ran from the start.
         self.has_stray_noise = not interpose.AVAILABLE
@@ -105,18 +106,18 @@ class Run(Messenger):
                 replayed = poutine.replay(model, trace=self.guide_trace)
                 self.model_trace = poutine.trace(replayed).get_trace(*args, **kwargs)
 
-    def _pyro_post_param(self, msg: Site) -> None:
+    def _pyro_post_param(self, msg: Message) -> None:
         value = msg["value"]
         leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
         if isinstance(leaf, Tensor) and leaf.is_leaf:
             self.params[msg["name"]] = leaf
 
-    def _pyro_sample(self, msg: Site) -> None:
+    def _pyro_sample(self, msg: Message) -> None:
         name, fn = msg["name"], msg["fn"]
         if msg["is_observed"] or (not self._in_guide and name in self.latents):
             return
         if self._in_guide:
-            self.has_stray_noise |= self.tracker.random_calls != self._random_calls
+            self.has_stray_noise |= self._randomness() != self._random_calls
         if name in self._given:
             msg["draw"] = self._given[name]
         elif self._in_guide and self._needs_estimator(msg):
@@ -126,12 +127,12 @@ class Run(Messenger):
         if "draw" in msg and msg["draw"].value is not None:
             msg["value"] = msg["draw"].value
 
-    def _needs_estimator(self, msg: Site) -> bool:
+    def _needs_estimator(self, msg: Message) -> bool:
         if getattr(msg["fn"], "has_rsample", False):
             return "estimator" in msg["infer"] and not isinstance(unwrapped(msg["fn"]), Delta)
         return not site_is_subsample(msg)
 
-    def _pyro_post_sample(self, msg: Site) -> None:
+    def _pyro_post_sample(self, msg: Message) -> None:
         name, fn = msg["name"], msg["fn"]
         msg["escaped"] = self.escaped = self.tracker.escaped
         if msg["is_observed"]:
@@ -155,16 +156,20 @@ class Run(Messenger):
             parents = union(parents, self.tracker.ancestry(*vars(unwrapped(fn)).values()))
             number = self._add_scored(msg, draw, union(parents, self.escaped))
         self.latents[name] = Latent(msg, draw or Draw(), union(parents, self.escaped), number)
-        self._random_calls = self.tracker.random_calls
+        self._random_calls = self._randomness()
 
-    def _add_scored(self, msg: Site, draw: Draw | None, parents: Ancestry | None) -> int:
+    def _randomness(self) -> tuple:
+        """Changes with each random draw. Only a run that repeats another asks Python and NumPy."""
+        return self.tracker.random_calls, rng.host_position() if self._given else None
+
+    def _add_scored(self, msg: Message, draw: Draw | None, parents: Ancestry | None) -> int:
         number = len(self.score_plates)
         self.score_plates.append(plates_of(msg))
         layer = (parents.layer if parents else 0) + (draw is not None and draw.opposite is not None)
         self.tracker.add_source(msg["value"], union(parents, Ancestry(number, layer=layer)))
         return number
 
-    def _add_guide_factor(self, msg: Site) -> None:
+    def _add_guide_factor(self, msg: Message) -> None:
         """``has_rsample=False`` marks the density of draws made out of sight: all may use them."""
         is_elbo_guide = self.program.model is not None and self.program.messenger is None
         if is_elbo_guide and self._scored is None:

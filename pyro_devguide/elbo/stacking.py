@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import is_tensor_like
 
-from pyro_devguide.elbo.run import Site
+from pyro_devguide.elbo.run import Message
 
 FEWEST_SITES = 8
 _MOST_ELEMENTS = 256  # Beyond this, copying costs more than it saves.
@@ -34,7 +34,7 @@ _PARAMETERS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _base(site: Site) -> Any:
+def _base(site: Message) -> Any:
     fn = site["fn"]
     return fn.base_dist if type(fn) is dist.Independent else fn
 
@@ -45,7 +45,7 @@ def _parameter_names(base: Any) -> tuple[str, ...]:
     return _PARAMETERS[type(base)]
 
 
-def signature(site: Site) -> Hashable | None:
+def signature(site: Message) -> Hashable | None:
     """A key that is equal for sites which can be stacked, or None if this one cannot be."""
     base, value, scale = _base(site), site["value"], site["scale"]
     if type(base) not in _PARAMETERS or site["mask"] is not None or is_tensor_like(scale):
@@ -64,7 +64,7 @@ def signature(site: Site) -> Hashable | None:
     return tuple(key)
 
 
-def stacked_log_prob(sites: Sequence[Site]) -> Tensor:
+def stacked_log_prob(sites: Sequence[Message]) -> Tensor:
     """The elementwise log densities of sites with one signature, a row for each."""
     bases = [_base(site) for site in sites]
     parameters = {

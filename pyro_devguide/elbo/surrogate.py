@@ -24,8 +24,8 @@ from pyro_devguide.elbo.capturable import Capturable
 from pyro_devguide.elbo.densities import Densities
 from pyro_devguide.elbo.estimators import check_options
 from pyro_devguide.elbo.gradients import PendingGradients
-from pyro_devguide.elbo.particle import Outcome, Particle, running
-from pyro_devguide.elbo.run import Program, plates_of
+from pyro_devguide.elbo.particle import Particle, ParticleLoss, running
+from pyro_devguide.elbo.run import Task, plates_of
 from pyro_devguide.placement import placed_pair
 
 _PARTICLES = "num_particles_vectorized"  # Pyro's name for the plate.
@@ -48,7 +48,7 @@ class Nesting:
         return (self.model, self.guide) == (model, guide)  # Bound methods are only ever equal.
 
 
-def _in_batches(outcomes: Iterator[Outcome]) -> Iterator[list[Outcome]]:
+def _in_batches(outcomes: Iterator[ParticleLoss]) -> Iterator[list[ParticleLoss]]:
     """Outcomes are kept until their sum is read, so very many particles take several reads."""
     while batch := list(islice(outcomes, _PARTICLES_PER_READ)):
         yield batch
@@ -130,7 +130,7 @@ class SurrogateELBO(Capturable, pyro.infer.ELBO):
                 names the site, and the parameters' ``.grad`` are left as they were.
         """
 
-        def backward(particle: Particle) -> Outcome:
+        def backward(particle: Particle) -> ParticleLoss:
             surrogate = self._mean([particle.outcome.loss, *particle.corrections()])
             pending.watch(particle.params)
             if surrogate.requires_grad:
@@ -187,16 +187,16 @@ class SurrogateELBO(Capturable, pyro.infer.ELBO):
 
     def _program(
         self, model: Callable | None, guide: Callable, args: Sequence, kwargs: Mapping
-    ) -> Program:
+    ) -> Task:
         rest = args, kwargs, self._options(), self.max_plate_nesting
         if model is None:  # placed() would give some programs a trial run, with its side effects.
-            return Program(placed_pair(guide, _no_guide)[0], None, *rest)
+            return Task(placed_pair(guide, _no_guide)[0], None, *rest)
         placed_model, placed_guide = placed_pair(model, guide)
         inner = poutine.unwrap(guide)
         messenger = inner if isinstance(inner, GuideMessenger) else None
-        return Program(placed_guide, placed_model, *rest, messenger)
+        return Task(placed_guide, placed_model, *rest, messenger)
 
-    def _vectorised(self, program: Program, model: Any, guide: Any, gradients: bool) -> Particle:
+    def _vectorised(self, program: Task, model: Any, guide: Any, gradients: bool) -> Particle:
         if math.isfinite(self.max_plate_nesting):
             return Particle(self._in_particle_plate(program, self.max_plate_nesting), gradients)
         known = self._nesting
@@ -211,7 +211,7 @@ class SurrogateELBO(Capturable, pyro.infer.ELBO):
         self._nesting = Nesting(model, guide, depth)
         return Particle(self._in_particle_plate(program, depth), gradients)
 
-    def _probe_depth(self, program: Program) -> int:
+    def _probe_depth(self, program: Task) -> int:
         with poutine.block(), running(program, scored=()) as run:
             run.execute()
             if is_validation_enabled():
@@ -220,7 +220,7 @@ class SurrogateELBO(Capturable, pyro.infer.ELBO):
         dims = [dim for site in sites if site["type"] == "sample" for _, dim in plates_of(site)]
         return -min(dims, default=0) + (self.num_particles > 1)
 
-    def _in_particle_plate(self, program: Program, depth: int) -> Program:
+    def _in_particle_plate(self, program: Task, depth: int) -> Task:
         if self.num_particles == 1:
             return program._replace(max_plate_nesting=depth)
 

@@ -57,6 +57,8 @@ _COMPUTE = _functions(
 
 
 class _Traits(NamedTuple):
+    """What the tracker needs to know of an operator."""
+
     reveals: bool  # Its inputs' values reach Python, as a number or as a shape.
     random: bool
     view: bool

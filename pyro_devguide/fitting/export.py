@@ -16,7 +16,7 @@ from pyro_devguide.errors import FitWarning
 from pyro_devguide.mcmc.mixing import Mixing
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.kinds import LATENT
-from pyro_devguide.model.structure import Node
+from pyro_devguide.model.structure import SiteNode
 from pyro_devguide.posterior import tables
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.likelihood import Likelihood
@@ -134,7 +134,7 @@ def tree(
     return xr.DataTree.from_dict({key: tables.without_slashes(g) for key, g in groups.items()})
 
 
-def _of_rows(site: tables.TracedSite, node: Node, rows: Sequence[int]) -> tables.TracedSite:
+def _of_rows(site: tables.TracedSite, node: SiteNode, rows: Sequence[int]) -> tables.TracedSite:
     """A site without the dimensions that lie within one observation."""
     split = len(rows) - (len(node.shape) - node.events)
     shape = site.shape[: max(0, len(site.shape) - site.event_dim + split)]

@@ -15,6 +15,7 @@ from pyro_devguide.data.minibatch import source
 from pyro_devguide.errors import INVALID, listed
 from pyro_devguide.fitting.as_fitted import ChangedError
 from pyro_devguide.fitting.choice import trainer_for
+from pyro_devguide.fitting.loop.callbacks import Callbacks, ModelChanged
 from pyro_devguide.fitting.loop.progress import progress_bar
 from pyro_devguide.fitting.loop.run import Run
 from pyro_devguide.fitting.loop.trainer import Trainer
@@ -35,7 +36,7 @@ ONLY_OPEN = "only_open"
 Callback = Callable[[Run], object]
 
 
-class Outcome(NamedTuple):
+class FinishedFit(NamedTuple):
     """A finished run, what it gave, and its parameters as they were before any training."""
 
     run: Run
@@ -85,7 +86,15 @@ class Procedure:
         quiet = replace(self, sharding=None, callbacks=(), progress=False)
         return replace(quiet, state=None, sampled=None, **given)
 
-    def carry_out(self) -> Outcome:
+    def carry_out(self) -> FinishedFit:
+        procedure = self
+        while True:
+            try:
+                return procedure._in_enough_precision()
+            except ModelChanged as change:
+                procedure = replace(self, state=change.state)
+
+    def _in_enough_precision(self) -> FinishedFit:
         state = self.state
         if self.sampled is not None:
             return self._attempt(None, self.sampled.promoted_from)
@@ -107,7 +116,7 @@ class Procedure:
 
     def _attempt(
         self, state: Mapping[str, Any] | None, promoted_from: torch.dtype | None
-    ) -> Outcome:
+    ) -> FinishedFit:
         model = self.model if promoted_from is None else InFloat64(promoted_from)(self.model)
         may_promote = promoted_from is None and not self._only_opens
         with self._promoting_on_faults(lambda: may_promote and state is None):
@@ -120,7 +129,7 @@ class Procedure:
             untrained, run = Snapshot(trainer.tensors()), Run(trainer, self.optimizer, streams)
             is_new = state is None or self._resume(run, state)
             with self._promoting_on_faults(lambda: may_promote and run.failed):
-                return Outcome(
+                return FinishedFit(
                     run, self._complete(run, is_new, Precision(run, may_promote)), untrained
                 )
         finally:
@@ -163,7 +172,7 @@ class Procedure:
             is_new = not run.trainer.model_parameters()
         refinement = Refinement(run, self.refine, self.steering, own, precision)
         with progress_bar(self.progress if run.team.leads else False, run.step, self.steps) as show:
-            callbacks = [show, *self.callbacks]
+            callbacks = [show, *([Callbacks(self.callbacks)] if self.callbacks else ())]
             with _stopping_on_ctrl_c(run):
                 if is_new and run.trainer.parameters:
                     run.begin()

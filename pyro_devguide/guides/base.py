@@ -16,7 +16,7 @@ from pyro_devguide._pyro import peel
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery import prototype, summaries, unplaced
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
-from pyro_devguide.guides.machinery.moving import Change
+from pyro_devguide.guides.machinery.moving import Conversion
 from pyro_devguide.guides.machinery.names import Keys
 from pyro_devguide.guides.machinery.plates import by_name, check_sizes, recreate
 from pyro_devguide.guides.machinery.summaries import Levels
@@ -139,7 +139,7 @@ class AutoGuide(Lifecycle, autoguide.AutoGuide):
     def _places(self) -> dict[str, Place]:
         return {} if self._layout is None else {n: s.place for n, s in self._layout.sites.items()}
 
-    def _move_sites(self, change: Change, place_of: Callable[[Place], Place]) -> None:
+    def _move_sites(self, change: Conversion, place_of: Callable[[Place], Place]) -> None:
         if self._layout is not None:
             self._layout = self._layout.moved(change, place_of)
             self.prototype_trace = trace = self.prototype_trace.copy()

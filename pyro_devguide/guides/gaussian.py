@@ -21,6 +21,8 @@ from pyro_devguide.placement.choice import Request
 
 
 class _Backends(gaussian.AutoGaussianMeta):
+    """The metaclass that picks one of our Gaussian guides by ``backend``."""
+
     # A table of our own: Pyro's would send Pyro's users to our classes.
     backends: dict[str, type] = {}  # noqa: RUF012
 

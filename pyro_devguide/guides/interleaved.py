@@ -24,7 +24,7 @@ from torch.distributions import Transform, constraints
 from pyro_devguide.calls import Program
 from pyro_devguide.guides.machinery import store, summaries
 from pyro_devguide.guides.machinery.lifecycle import Device, DType, Lifecycle
-from pyro_devguide.guides.machinery.moving import Change
+from pyro_devguide.guides.machinery.moving import Conversion
 from pyro_devguide.guides.machinery.names import Keys, assign
 from pyro_devguide.guides.machinery.summaries import Levels, latent_sites
 from pyro_devguide.model.dry_run import PlacedCall
@@ -104,7 +104,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metacla
     def _places(self) -> dict[str, Place]:
         return dict(self._sites.places)
 
-    def _move_sites(self, change: Change, place_of: Callable[[Place], Place]) -> None:
+    def _move_sites(self, change: Conversion, place_of: Callable[[Place], Place]) -> None:
         places = {name: place_of(place) for name, place in self._sites.places.items()}
         self._sites = dataclasses.replace(self._sites, places=places)
 
@@ -216,7 +216,7 @@ class AutoMessenger(Lifecycle, autoguide.AutoMessenger):  # type: ignore[metacla
         """The sites that are independent normals on a support that never changes."""
         return set()
 
-    def _marginal(self, name: str) -> tuple[torch.Tensor, torch.Tensor, Change]:
+    def _marginal(self, name: str) -> tuple[torch.Tensor, torch.Tensor, Conversion]:
         """The loc and scale of such a site over whole plates, and the map onto its support."""
         (support, shape), place = self._sites.fixed[name], self._sites.places[name]
         loc, scale = (parameter.expand(shape) for parameter in self._read(name, "locs", "scales"))

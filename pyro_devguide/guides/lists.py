@@ -141,6 +141,8 @@ class AutoGuideList(autoguide.AutoGuideList, AutoGuide):
 
 
 class _Collector(poutine.messenger.Messenger):
+    """A handler that gathers the values of the sites which it sees."""
+
     def __init__(self) -> None:
         super().__init__()
         self.values: Values = {}

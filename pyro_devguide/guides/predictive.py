@@ -16,7 +16,7 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from pyro_devguide import _pyro
 from pyro_devguide.calls import Program
 from pyro_devguide.capture.guards.watch import is_transformed
-from pyro_devguide.guides.machinery.batched_draws import BatchedDraws, Draws
+from pyro_devguide.guides.machinery.batched_draws import BatchedDraws, DrawRecipe
 from pyro_devguide.model.handlers import Values, full_plates
 from pyro_devguide.placement.evidence import search
 from pyro_devguide.placement.wrappers import placed, placed_pair
@@ -73,7 +73,7 @@ class Predictive(PyrosPredictive, metaclass=ABCMeta):  # `patched` cannot replac
             return "the call is made under an effect handler, autocast or a transform"
         return "they are too few to pay" if self.num_samples < _FEWEST_BATCHED else None
 
-    def _draws(self, args: Any, kwargs: Any) -> Draws:
+    def _draws(self, args: Any, kwargs: Any) -> DrawRecipe:
         subsampled: set[str] = set()
 
         def first() -> Values:
@@ -89,7 +89,7 @@ class Predictive(PyrosPredictive, metaclass=ABCMeta):  # `patched` cannot replac
 
         sites = tuple(self.return_sites) if self.return_sites is not None else None
         roots = self.model, self.guide, args, tuple(kwargs.items()), sites, _pyro.switches()
-        return Draws(one, first, roots, self.posterior_samples)
+        return DrawRecipe(one, first, roots, self.posterior_samples)
 
     def _stock(self, model: Program, guide: Program | None, count: int) -> PyrosPredictive:
         given = {name: rows[:count] for name, rows in self.posterior_samples.items()}

@@ -16,7 +16,7 @@ from pyro_devguide.capture.runtime.compiler import BuildError
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.mcmc.adaptation import HALF_TURN, Settings, Tuning
 from pyro_devguide.mcmc.jumps import Modes
-from pyro_devguide.mcmc.kernel import Block, Kernel, Outcome, Trajectory
+from pyro_devguide.mcmc.kernel import Block, Outcome, Trajectory, TransitionKernel
 from pyro_devguide.mcmc.lockstep import LockStepKernel
 from pyro_devguide.mcmc.metric import Metric, fit_metric, widest_spread
 from pyro_devguide.mcmc.mixing import Mixing, sd_errors, suspects
@@ -78,7 +78,7 @@ class Chains:
         self.position, self.metric, self.tuning = position, metric.to(position), tuning
 
     @cached_property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> TransitionKernel:
         if self.position.is_cpu:
             try:
                 return NativeKernel(self.target, self.position, self._streams)

@@ -47,7 +47,9 @@ class Trajectory(NamedTuple):
     """Whether lengths vary up to ``duration``, so that no direction comes back to its start."""
 
 
-class Kernel(ABC):
+class TransitionKernel(ABC):
+    """A Markov transition for all the chains, which knows nothing of tuning or storage."""
+
     description: str  # It completes "The chains run ...".
     shortest_block = 1  # Transitions, for which it is worth waiting for the results.
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_devguide.mcmc.kernel import Block, Kernel, Outcome, Trajectory
+from pyro_devguide.mcmc.kernel import Block, Outcome, Trajectory, TransitionKernel
 from pyro_devguide.mcmc.metric import Metric
 from pyro_devguide.mcmc.target import Target
 from pyro_devguide.rng import Streams
@@ -57,8 +57,11 @@ def leapfrog(value_and_grad: Callable, state: Sequence[Tensor]) -> Sequence[Tens
     return position, momentum, force, log_density, error, lost
 
 
-class LockStepKernel(Kernel):
-    """``points`` and ``metric`` show the shapes that all later ones have."""
+class LockStepKernel(TransitionKernel):
+    """Hamiltonian Monte Carlo in which all the chains take the same number of steps.
+
+    ``points`` and ``metric`` show the shapes that all later ones have.
+    """
 
     shortest_block = 5
 

@@ -20,7 +20,10 @@ _MOST_POINTS = 320  # of a long vector, so that the matrices stay small.
 
 
 class Metric(NamedTuple):
-    """``diag(scale) (I + basis' diag(stretch - 1) basis)``. The basis has orthonormal rows."""
+    """An inverse mass matrix: a diagonal, with a correction of low rank.
+
+    ``diag(scale) (I + basis' diag(stretch - 1) basis)``. The basis has orthonormal rows.
+    """
 
     scale: Tensor
     basis: Tensor

@@ -15,7 +15,7 @@ from torch import Tensor
 from pyro_devguide.capture.runtime import compiler
 from pyro_devguide.capture.runtime.openmp import allow_forks
 from pyro_devguide.capture.runtime.symbols import address, torch_function
-from pyro_devguide.mcmc.kernel import Block, Kernel, Outcome, Trajectory
+from pyro_devguide.mcmc.kernel import Block, Outcome, Trajectory, TransitionKernel
 from pyro_devguide.mcmc.metric import Metric
 from pyro_devguide.mcmc.one_pass import quickest_gradient
 from pyro_devguide.mcmc.target import Target
@@ -33,7 +33,10 @@ _COUNTS = "seed first count least_steps most_steps is_jittered next"
 
 
 class _Job(ctypes.Structure):
-    """As in ``transitions.c``."""
+    """What a call to the C kernel is to do.
+
+    As in ``transitions.c``.
+    """
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in f"{_ADDRESSES} {_SIZES} {_COUNTS}".split()),
@@ -99,7 +102,7 @@ class _CalledDensity:
         return not self._error
 
 
-class NativeKernel(Kernel):
+class NativeKernel(TransitionKernel):
     """Raises `Unavailable` if there is no compiler."""
 
     def __init__(self, target: Target, points: Tensor, streams: Streams) -> None:

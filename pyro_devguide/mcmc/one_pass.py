@@ -39,7 +39,7 @@ def quickest_gradient(density: LogDensity, points: Tensor) -> Callable:
 def _value_and_grad(density: LogDensity, model: Callable, point: Tensor) -> tuple[Tensor, Tensor]:
     point, (args, kwargs) = point.detach().requires_grad_(), density._data.call
     try:
-        with poutine.block(), _Scorer(density._unpacker._layout.split(point)) as scorer:
+        with poutine.block(), _JointScorer(density._unpacker._layout.split(point)) as scorer:
             model(*args, **kwargs)
     except INVALID:
         return point.new_tensor(-math.inf), torch.zeros_like(point)
@@ -47,7 +47,7 @@ def _value_and_grad(density: LogDensity, model: Callable, point: Tensor) -> tupl
     return sum(term.detach() for term in scorer.terms) + scorer.constant, gradient
 
 
-class _Scorer(Messenger):
+class _JointScorer(Messenger):
     """Gives latent sites the images of ``free`` values, and collects the log density's terms."""
 
     def __init__(self, free: Values) -> None:

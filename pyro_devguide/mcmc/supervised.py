@@ -32,7 +32,7 @@ _REJECTION = 0.12
 
 
 @dataclass
-class Plan:
+class StoppingPlan:
     """When the chains are to stop. Blocks depend on nothing else but the tuning."""
 
     budget: float = 0
@@ -48,13 +48,16 @@ class Plan:
 
 
 class SupervisedChains(Chains):
-    """``dropped`` has some of the draws that diverged and were thrown away."""
+    """Chains that tune again after divergences, and stop once they have mixed.
+
+    ``dropped`` has some of the draws that diverged and were thrown away.
+    """
 
     share_a_mode = True
 
     def __init__(self, target: Target, streams: Streams, chains: int | None = None) -> None:
         super().__init__(target, streams, Settings(chains) if chains else Settings())
-        self.plan, self.dropped = Plan(), self.strays
+        self.plan, self.dropped = StoppingPlan(), self.strays
 
     def start_from(self, points: Tensor, gradients: Tensor, modes: Modes | None = None) -> None:
         """Take the first metric from some points with a density, and start at the first few."""
@@ -62,7 +65,7 @@ class SupervisedChains(Chains):
         metric = fit_metric(self._deviations(points), gradients.cpu().double())
         position = points[torch.arange(chains, device=points.device) % len(points)]
         self.start(position, metric, Tuning(self._windows(), [0.3] * chains, _REJECTION))
-        self.plan = Plan(self._budget(), next_look=self._each(_FIRST_LOOK))
+        self.plan = StoppingPlan(self._budget(), next_look=self._each(_FIRST_LOOK))
 
     def aim_at(self, target_accept: float) -> None:
         """The user's choice stands, so no restart will overrule it."""
@@ -108,8 +111,8 @@ class SupervisedChains(Chains):
         """That of plain `Chains` becomes a finished run."""
         state = _from_format_2(state) if "tuning" not in state else state
         super().load_state_dict(state)
-        ended = Plan(draws=self.count, restarts=_MOST_RESTARTS, finished=True)
-        self.plan = Plan(**state["plan"]) if "plan" in state else ended
+        ended = StoppingPlan(draws=self.count, restarts=_MOST_RESTARTS, finished=True)
+        self.plan = StoppingPlan(**state["plan"]) if "plan" in state else ended
         self.dropped = state.get("dropped", self.dropped).to(self.position)
 
     def fit_the_density(self) -> bool:

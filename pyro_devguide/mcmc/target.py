@@ -21,7 +21,7 @@ from pyro_devguide.thresholds import THRESHOLDS
 
 if TYPE_CHECKING:
     from pyro_devguide.capture.function import CapturedFunction
-    from pyro_devguide.capture.transforms import Map, Update
+    from pyro_devguide.capture.transforms import Iteration, Map
 
 
 class Target:
@@ -69,7 +69,7 @@ class Target:
             return slopes.function.obstacle or "its dtype has no native code"
         return f"{code.aten_calls[0]} has no native code" if code.aten_calls else slopes
 
-    def iteration(self, update: Update, state: Sequence[Tensor]) -> Callable[[int], Tensor]:
+    def iteration(self, update: Iteration, state: Sequence[Tensor]) -> Callable[[int], Tensor]:
         """Repeats a sampler's step so many times, and tells whether no operator refused a value.
 
         It is captured with the density in it, if that can be. The state begins with the points.

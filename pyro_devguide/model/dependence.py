@@ -19,7 +19,7 @@ from pyro_devguide.model.layout import DATA, LATENTS, Layout
 from pyro_devguide.placement.place import tensors_in
 from pyro_devguide.rng import private_rng
 
-Label = frozenset[str]
+Sources = frozenset[str]
 _FROM_DATA = frozenset({DATA})
 _READS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__bool__"}
 _SHAPE_ONLY = {  # Of their first argument.
@@ -34,9 +34,9 @@ class _Labeller(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.labels: Any = WeakIdKeyDictionary()
-        self.in_python: Label = frozenset()
+        self.in_python: Sources = frozenset()
 
-    def label(self, *holders: Any) -> Label:
+    def label(self, *holders: Any) -> Sources:
         labels = (self.labels.get(tensor, _FROM_DATA) for tensor in tensors_in(holders))
         return frozenset().union(*labels)
 
@@ -59,10 +59,12 @@ class _Labeller(TorchFunctionMode):
 
 
 class _BoundsReader(StandIn):
+    """A dry run that notes what each wanted support was computed from."""
+
     def __init__(self, layout: Layout, wanted: Collection[str], labeller: _Labeller) -> None:
         super().__init__(layout)
         self.wanted, self.labeller = wanted, labeller
-        self.found: dict[str, Label] = {}
+        self.found: dict[str, Sources] = {}
 
     def _pyro_post_sample(self, msg: Any) -> None:
         name, value = msg["name"], msg["value"]
@@ -85,7 +87,7 @@ class _BoundsReader(StandIn):
 
 def sources_of_bounds(
     call: PlacedCall, layout: Layout, wanted: Collection[str]
-) -> dict[str, Label]:
+) -> dict[str, Sources]:
     """For each wanted site, what its support follows: nothing, data, or latent sites."""
     labeller = _Labeller()
     reader = _BoundsReader(layout, wanted, labeller)

@@ -13,7 +13,10 @@ from pyro_devguide._pyro import mask_of
 
 
 class Mask(NamedTuple):
-    """``kept`` runs over the batch of ``base``, whose last ``event_dim`` dimensions are summed."""
+    """The entries of a site that count.
+
+    ``kept`` runs over the batch of ``base``, whose last ``event_dim`` dimensions are summed.
+    """
 
     kept: Tensor
     base: Any

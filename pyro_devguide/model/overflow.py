@@ -23,6 +23,8 @@ def overflows(run: Callable[[], object]) -> bool:
 
 
 class _Watch(TorchFunctionMode):
+    """A function mode that notices a result which has overflowed."""
+
     overflowed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -27,6 +27,8 @@ class Rows(NamedTuple):
 
 
 class _RowReader(StandIn):
+    """A dry run that notes how each plate subsamples."""
+
     def __init__(self, layout: Layout, wanted: Collection[str] | None, seed: int | None) -> None:
         super().__init__(layout)
         self.wanted, self.seed = wanted, seed

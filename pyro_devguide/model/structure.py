@@ -35,7 +35,7 @@ class Numbered(NamedTuple):
         return re.sub(r"(_#)+$", "", self.family)
 
 
-class Rows(NamedTuple):
+class SiteRows(NamedTuple):
     """Which rows a site has terms for: its turn in each loop, and its plates or other axes."""
 
     turns: frozenset[tuple[int, int]]
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Node:
+class SiteNode:
     """A site or an array among the arguments, with the axis of each loop and dimension.
 
     Of the last dimensions, ``events`` are a site's event, and ``ties`` are not independent.
@@ -74,8 +74,8 @@ class Node:
 class Structure:
     """What one run over all the rows showed. Axes are numbers."""
 
-    sites: dict[str, Node]
-    arguments: dict[str, Node]
+    sites: dict[str, SiteNode]
+    arguments: dict[str, SiteNode]
     plates: dict[str, int]
 
     def names(self, *kinds: Kind) -> list[str]:
@@ -132,7 +132,7 @@ class Structure:
         loops = {axis for site in sites for axis in site.loops if self.is_loop(axis)}
         return sorted(loops.union(*(site.dims[: self.row_dims(site)] for site in sites)))
 
-    def extents(self, node: Node) -> list[tuple[int, int]]:
+    def extents(self, node: SiteNode) -> list[tuple[int, int]]:
         """The axis and size of each of a site's loops and dimensions."""
         sizes = (*map(len, self.turns[node.family]), *node.shape)
         return list(zip(node.axes, sizes, strict=True))
@@ -141,7 +141,7 @@ class Structure:
         """Whether numbered names go along a plate or the data, as ``y1`` and ``y2`` need not."""
         return axis in self.arguments_on or axis in self._plate_axes
 
-    def row_dims(self, site: Node) -> int:
+    def row_dims(self, site: SiteNode) -> int:
         """How many of a site's first dimensions run over observations.
 
         They are its batch. With no plate or loop, the rows are the first dimension of its event.
@@ -150,7 +150,7 @@ class Structure:
         is_alone = not (batch or site.plates or any(map(self.is_loop, site.loops)))
         return batch + (is_alone and site.events > site.ties)
 
-    def rows_of(self, name: str) -> Rows:
+    def rows_of(self, name: str) -> SiteRows:
         site = self.sites[name]
         turns = zip(site.loops, site.turns, strict=True)
         plates, batch = {dim: plate for plate, dim in site.plates}, len(site.shape) - site.events
@@ -161,7 +161,7 @@ class Structure:
             elif d < self.row_dims(site) and size > 1:
                 # Two parts of one argument are not the same rows, even if they are as long.
                 dims.append((axis, size) if size >= self.lengths.get(axis, 0) else (name, d))
-        return Rows(frozenset(each for each in turns if self.is_loop(each[0])), tuple(dims))
+        return SiteRows(frozenset(each for each in turns if self.is_loop(each[0])), tuple(dims))
 
     @cached_property
     def lengths(self) -> dict[int, int]:
@@ -187,7 +187,7 @@ def turns_by_family(names: Iterable[str]) -> dict[str, list[list[int]]]:
     }
 
 
-def _by_axis(nodes: Iterable[tuple[str, Node]]) -> dict[int, list[str]]:
+def _by_axis(nodes: Iterable[tuple[str, SiteNode]]) -> dict[int, list[str]]:
     found: dict[int, list[str]] = {}
     for name, node in nodes:
         for axis in set(node.axes):

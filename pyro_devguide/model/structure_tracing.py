@@ -21,7 +21,7 @@ from pyro_devguide.model.arguments import Array, shape_of, with_arrays
 from pyro_devguide.model.handlers import full_plates
 from pyro_devguide.model.kinds import LATENT, kind_of
 from pyro_devguide.model.probes import Starting
-from pyro_devguide.model.structure import ARGUMENT, Node, Numbered, Structure, turns_by_family
+from pyro_devguide.model.structure import ARGUMENT, Numbered, SiteNode, Structure, turns_by_family
 from pyro_devguide.model.terms import Entries
 from pyro_devguide.placement import placed
 from pyro_devguide.rng import private_rng
@@ -44,8 +44,8 @@ class _Tracing(Messenger):
     def __init__(self) -> None:
         super().__init__()
         self.tracer = AxisTracer()
-        self.sites: dict[str, Node] = {}
-        self.arguments: dict[str, Node] = {}
+        self.sites: dict[str, SiteNode] = {}
+        self.arguments: dict[str, SiteNode] = {}
 
     def __enter__(self) -> Any:
         self.tracer.__enter__()
@@ -113,7 +113,7 @@ class _Tracing(Messenger):
         def number(axis: Hashable) -> int:
             return numbers.setdefault(classes.find(axis), len(numbers))
 
-        def numbered(nodes: dict[str, Node]) -> dict[str, Node]:
+        def numbered(nodes: dict[str, SiteNode]) -> dict[str, SiteNode]:
             return {
                 name: replace(n, loops=(*map(number, n.loops),), dims=(*map(number, n.dims),))
                 for name, n in nodes.items()
@@ -142,7 +142,7 @@ class _Tracing(Messenger):
                     classes.join(free, dim)
                     used.add(free)
 
-    def _declare(self, tensor: Tensor, node: Node) -> None:
+    def _declare(self, tensor: Tensor, node: SiteNode) -> None:
         self.tracer.declare(tensor, node.family, _own_turns(node))
         self._join(tensor, node.dims)
 
@@ -156,10 +156,10 @@ def _is_data(source: str) -> bool:
     return source == OUTSIDE or source.startswith(ARGUMENT)
 
 
-def _node(numbered: Numbered, name: str, shape: tuple[int, ...]) -> Node:
+def _node(numbered: Numbered, name: str, shape: tuple[int, ...]) -> SiteNode:
     loops = tuple(("loop", numbered.family, i) for i in range(len(numbered.turns)))
-    return Node(*numbered, loops, shape, tuple((name, d) for d in range(len(shape))))
+    return SiteNode(*numbered, loops, shape, tuple((name, d) for d in range(len(shape))))
 
 
-def _own_turns(node: Node) -> dict[Hashable, tuple[int, int]]:
+def _own_turns(node: SiteNode) -> dict[Hashable, tuple[int, int]]:
     return {axis: (turn, turn) for axis, turn in zip(node.loops, node.turns, strict=True)}

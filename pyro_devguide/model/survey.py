@@ -136,6 +136,8 @@ class Surveyor(Messenger):
 
 @dataclass(frozen=True)
 class Survey:
+    """A model's sites, parameters and plates, as one run showed them."""
+
     sites: dict[str, TracedSite]
     parameters: dict[str, TracedSite]
     plate_sizes: dict[str, int]

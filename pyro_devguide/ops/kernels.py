@@ -22,7 +22,7 @@ from pyro_devguide.ops.near import (
 )
 from pyro_devguide.ops.products import matmul, panel_height, product_tiles, sampled_product
 from pyro_devguide.ops.rows import (
-    Rows,
+    Matrix,
     SparseRows,
     dense_if_smaller,
     elements,
@@ -59,7 +59,7 @@ class _Weights(NamedTuple):
     j: Tensor
 
 
-def distances(x: Rows, y: Rows, squared: bool, dtype: torch.dtype) -> Tensor:
+def distances(x: Matrix, y: Matrix, squared: bool, dtype: torch.dtype) -> Tensor:
     result = _empty_result((len(x), len(y)), dtype, x.device)
     if not result.numel():
         return result
@@ -80,7 +80,7 @@ def distances(x: Rows, y: Rows, squared: bool, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def inner_products(x: Rows, y: Rows) -> Tensor:
+def inner_products(x: Matrix, y: Matrix) -> Tensor:
     """``x @ y.T``."""
     result = stored(x).new_empty(len(x), len(y))
     if result.numel():
@@ -89,7 +89,7 @@ def inner_products(x: Rows, y: Rows) -> Tensor:
     return result
 
 
-def dense_gradient(upstream: Upstream, x: Tensor, y: Rows) -> Tensor:
+def dense_gradient(upstream: Upstream, x: Tensor, y: Matrix) -> Tensor:
     """The gradient of a dense side."""
     result = x.new_zeros(x.shape)
     if not (result.numel() and len(y)):
@@ -100,7 +100,7 @@ def dense_gradient(upstream: Upstream, x: Tensor, y: Rows) -> Tensor:
     for part_upstream, part in _parts(upstream, y):
         used = None
         if isinstance(part, Tensor):
-            y_columns: Rows = part.T
+            y_columns: Matrix = part.T
         elif part.width > part.nnz:
             used, compact = part.compacted()
             y_columns = compact.transposed()
@@ -119,7 +119,7 @@ def dense_gradient(upstream: Upstream, x: Tensor, y: Rows) -> Tensor:
     return result.addcmul_(totals, x)
 
 
-def masked_gradient(upstream: Upstream, x: SparseRows, y: Rows) -> SparseRows:
+def masked_gradient(upstream: Upstream, x: SparseRows, y: Matrix) -> SparseRows:
     """The gradient of a sparse side, at its stored entries."""
     result = replace(x, values=torch.zeros_like(x.values))
     if not (x.nnz and len(y)):
@@ -140,7 +140,7 @@ def masked_gradient(upstream: Upstream, x: SparseRows, y: Rows) -> SparseRows:
     return result
 
 
-def full_gradient(upstream: Upstream, x: SparseRows, y: Rows) -> SparseRows:
+def full_gradient(upstream: Upstream, x: SparseRows, y: Matrix) -> SparseRows:
     """The whole gradient of a sparse side: its own entries, and every column that ``y`` uses."""
     if isinstance(y, Tensor):
         used = torch.arange(x.width, device=x.device)
@@ -186,13 +186,13 @@ def _empty_result(shape: tuple[int, int], dtype: torch.dtype, device: torch.devi
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def _parts(upstream: Upstream, y: Rows) -> Iterator[tuple[Upstream, Rows]]:
+def _parts(upstream: Upstream, y: Matrix) -> Iterator[tuple[Upstream, Matrix]]:
     """Cut a tall ``y`` into parts whose gradients add up, so that tiles keep many rows of x."""
     for span in spans(len(y), block_size(y.device) // panel_height(0, y.device)):
         yield upstream.columns(span), y[span]
 
 
-def _weights(upstream: Upstream, x_limits: Tensor, y: Rows, width: int) -> Iterator[_Weights]:
+def _weights(upstream: Upstream, x_limits: Tensor, y: Matrix, width: int) -> Iterator[_Weights]:
     """Yield ``w`` for so few rows at a time that ``width`` more numbers for each row still fit."""
     y_limits = near_limits(squared_norms(y))
     if not upstream.squared:

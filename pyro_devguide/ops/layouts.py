@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.ops.blocks import owners
-from pyro_devguide.ops.rows import Rows, SparseRows
+from pyro_devguide.ops.rows import Matrix, SparseRows
 
 LAYOUTS = {
     torch.strided: "dense",
@@ -39,7 +39,7 @@ class Side(NamedTuple):
             return cls(matrix.values(), matrix.row_indices(), matrix.ccol_indices(), layout)
         return cls(matrix, None, None, layout)
 
-    def canonical(self, height: int, width: int) -> Rows:
+    def canonical(self, height: int, width: int) -> Matrix:
         """The matrix in the form that kernels take, with half precision widened to float32."""
         values = self.values.detach().to(torch.promote_types(self.values.dtype, torch.float32))
         if self.rows is None or self.columns is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.ops.blocks import block_size, spans, weighted_spans
-from pyro_devguide.ops.rows import Kind, Rows, SparseRows, squared_norms, stored
+from pyro_devguide.ops.rows import Matrix, SomeRows, SparseRows, squared_norms, stored
 
 # A pair is near when its squared distance is at most this share of both squared norms.
 _NEAR_SHARE = {torch.float32: 2.0**-4, torch.float64: 2.0**-10}
@@ -40,7 +40,7 @@ def near_pairs(tile: Tensor, x_limits: Tensor, y_limits: Tensor) -> tuple[Tensor
     return rows[i], columns[j]
 
 
-def exact_squared_distances(x: Rows, y: Rows, i: Tensor, j: Tensor) -> Tensor:
+def exact_squared_distances(x: Matrix, y: Matrix, i: Tensor, j: Tensor) -> Tensor:
     """The squared norms of ``x[i] - y[j]``."""
     result = stored(x).new_empty(len(i))
     if isinstance(x, Tensor):
@@ -54,7 +54,7 @@ def exact_squared_distances(x: Rows, y: Rows, i: Tensor, j: Tensor) -> Tensor:
     return result
 
 
-def dense_differences(x: Tensor, y: Rows, i: Tensor, j: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def dense_differences(x: Tensor, y: Matrix, i: Tensor, j: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yield ``x[i] - y[j]`` for one slice of the pairs after another."""
     for span in spans(len(i), block_size(x.device) // max(x.shape[1], 1)):
         difference = x[i[span]]
@@ -77,7 +77,7 @@ def _sparse_difference(x: SparseRows, y: SparseRows) -> SparseRows:
     )
 
 
-def without_offsets(x: Kind, y: Rows) -> tuple[Kind, Rows]:
+def without_offsets(x: SomeRows, y: Matrix) -> tuple[SomeRows, Matrix]:
     """Shift the columns that sit far from zero in every row, such as a year.
 
     One such column would make every pair near. A column is shifted only if all its values are
@@ -94,15 +94,15 @@ def without_offsets(x: Kind, y: Rows) -> tuple[Kind, Rows]:
     return (_shifted(x, shift), _shifted(y, shift)) if bool(shift.any()) else (x, y)
 
 
-def _sparse_entries(x: Rows) -> int:
+def _sparse_entries(x: Matrix) -> int:
     return x.nnz if isinstance(x, SparseRows) else 0
 
 
-def _has_full_column(x: Rows) -> bool:
+def _has_full_column(x: Matrix) -> bool:
     return isinstance(x, Tensor) or bool((x.columns.bincount() == len(x)).any())
 
 
-def _column_ranges(x: Rows) -> tuple[Tensor, Tensor]:
+def _column_ranges(x: Matrix) -> tuple[Tensor, Tensor]:
     """Each column's least and greatest value, or zeros where it has an implicit zero."""
     if isinstance(x, Tensor):
         return x.amin(0), x.amax(0)
@@ -113,7 +113,7 @@ def _column_ranges(x: Rows) -> tuple[Tensor, Tensor]:
     return low.where(full, 0), high.where(full, 0)
 
 
-def _shifted(x: Kind, shift: Tensor) -> Kind:
+def _shifted(x: SomeRows, shift: Tensor) -> SomeRows:
     if isinstance(x, SparseRows):
         return replace(x, values=x.values - shift[x.columns])
-    return cast(Kind, x - shift)
+    return cast(SomeRows, x - shift)

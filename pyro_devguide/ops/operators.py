@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pyro_devguide.ops import kernels
 from pyro_devguide.ops.layouts import Side
-from pyro_devguide.ops.rows import Rows
+from pyro_devguide.ops.rows import Matrix
 
 _OPERANDS = (
     "Tensor x, Tensor? x_rows, Tensor? x_columns, str x_layout, "
@@ -39,7 +39,7 @@ def _inner_products(x: Side, y: Side, size: Sequence[int]) -> Tensor:
     return torch.ops.pyro_devguide.inner_products(*x, *y, size)
 
 
-def _canonical(args: Sequence[Any]) -> tuple[Rows, Rows]:
+def _canonical(args: Sequence[Any]) -> tuple[Matrix, Matrix]:
     n, m, width = args[_SIZE]
     return Side(*args[_X:_Y]).canonical(n, width), Side(*args[_Y:_SIZE]).canonical(m, width)
 

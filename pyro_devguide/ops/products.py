@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyro_devguide.ops.blocks import block_size, spans, weighted_spans
 from pyro_devguide.ops.layouts import spend_sparse_warnings
-from pyro_devguide.ops.rows import Rows, SparseRows
+from pyro_devguide.ops.rows import Matrix, SparseRows
 
 Tiles = Iterator[tuple[slice, slice, Tensor]]
 
@@ -26,7 +26,7 @@ _PANEL_CELL_COST = 0.3
 _MULTIPLY_ADD_COST = {torch.float32: 0.06, torch.float64: 0.4}
 
 
-def product_tiles(x: Rows, y: Rows) -> Tiles:
+def product_tiles(x: Matrix, y: Matrix) -> Tiles:
     """Yield ``x @ y.T`` as (rows, columns, tile). A tile is the caller's until the next one."""
     if isinstance(x, Tensor):
         if isinstance(y, Tensor):
@@ -52,7 +52,7 @@ def panel_height(width: int, device: torch.device) -> int:
     return max(min(8 * size // max(width, 1), math.isqrt(size) // 8), 1)
 
 
-def matmul(left: Rows, right: Tensor) -> Tensor:
+def matmul(left: Matrix, right: Tensor) -> Tensor:
     """``left @ right``, in the operands' dtype even under autocast."""
     if isinstance(left, Tensor):
         return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]))
@@ -68,7 +68,7 @@ def matmul(left: Rows, right: Tensor) -> Tensor:
     )
 
 
-def sampled_product(weights: Tensor, y_columns: Rows, pattern: SparseRows) -> Tensor:
+def sampled_product(weights: Tensor, y_columns: Matrix, pattern: SparseRows) -> Tensor:
     """``weights @ y`` at the entries of ``pattern``, given the transpose of ``y``."""
     result = torch.zeros_like(pattern.values)
     if isinstance(y_columns, Tensor):
@@ -108,7 +108,7 @@ def _dense_tiles(x: Tensor, y: Tensor) -> Tiles:
             yield rows, columns, matmul(x[rows], panel)
 
 
-def _spread_tiles(x: SparseRows, y: Rows) -> Tiles:
+def _spread_tiles(x: SparseRows, y: Matrix) -> Tiles:
     used: Tensor | slice = slice(None)
     if isinstance(y, Tensor) and x.width > x.nnz:
         used, x = x.compacted()

@@ -121,16 +121,16 @@ class SparseRows:
         return dense
 
 
-Rows = Tensor | SparseRows
-Kind = TypeVar("Kind", bound=Rows)  # For functions that return the kind they are given.
+Matrix = Tensor | SparseRows
+SomeRows = TypeVar("SomeRows", bound=Matrix)  # For functions that return the kind they are given.
 
 
-def stored(x: Rows) -> Tensor:
+def stored(x: Matrix) -> Tensor:
     """The numbers that a matrix holds."""
     return x.values if isinstance(x, SparseRows) else x
 
 
-def squared_norms(x: Rows) -> Tensor:
+def squared_norms(x: Matrix) -> Tensor:
     if isinstance(x, SparseRows):
         return x.values.new_zeros(len(x)).index_add_(0, x.rows, x.values.square())
     norms = x.new_zeros(len(x))
@@ -147,7 +147,7 @@ def find(ascending: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return slots, torch.searchsorted(ascending, wanted, right=True) > slots
 
 
-def elements(x: Rows, rows: Tensor, columns: Tensor) -> Tensor:
+def elements(x: Matrix, rows: Tensor, columns: Tensor) -> Tensor:
     """``x[rows, columns]``, implicit zeros included."""
     if isinstance(x, Tensor):
         return x[rows, columns]
@@ -157,7 +157,7 @@ def elements(x: Rows, rows: Tensor, columns: Tensor) -> Tensor:
     return x.values[slots * found].where(found, 0)
 
 
-def narrowed(x: Kind, y: Rows) -> tuple[Kind, Rows]:
+def narrowed(x: SomeRows, y: Matrix) -> tuple[SomeRows, Matrix]:
     """Drop the columns that neither of two sparse matrices uses, if those are the majority.
 
     From here on a table with one number per column is no larger than the inputs.
@@ -171,6 +171,6 @@ def narrowed(x: Kind, y: Rows) -> tuple[Kind, Rows]:
     )
 
 
-def dense_if_smaller(x: Rows) -> Rows:
+def dense_if_smaller(x: Matrix) -> Matrix:
     """Densify a matrix so full that its indices take more room than its zeros would."""
     return x.to_dense() if isinstance(x, SparseRows) and 4 * x.nnz >= len(x) * x.width else x

@@ -19,7 +19,7 @@ from pyro_devguide.rng import generator_states, private_rng, seed_rng
 SHARED, OWN = 0, 1
 
 
-class Draws:
+class RankGenerators:
     """Swaps the states of torch's generators. Outside `stepping` it leaves them alone."""
 
     def __init__(self, team: Team) -> None:

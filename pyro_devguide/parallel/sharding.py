@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.calls import Call, Key, Program
-from pyro_devguide.parallel.draws import Draws
+from pyro_devguide.parallel.draws import RankGenerators
 from pyro_devguide.parallel.team import Team
-from pyro_devguide.parallel.trial import Plan, Trial
+from pyro_devguide.parallel.trial import RankPlan, Trial
 from pyro_devguide.placement.place import map_tensors
 
 _MOST_PLANS = 256
@@ -29,8 +29,8 @@ class Sharding:
     plate: str
     team: Team
     row_args: Collection[Key] | None
-    draws: Draws
-    _plans: dict[Hashable, Plan] = field(default_factory=dict)
+    draws: RankGenerators
+    _plans: dict[Hashable, RankPlan] = field(default_factory=dict)
     _wrappers: dict[str, functools.partial] = field(default_factory=dict)
 
     @classmethod
@@ -41,7 +41,7 @@ class Sharding:
         if not isinstance(plate, str):
             raise TypeError(f"shard must be the name of a plate, not {plate!r}.")
         team = Team.join()
-        return cls(plate, team, row_args, Draws(team)) if team.size > 1 else None
+        return cls(plate, team, row_args, RankGenerators(team)) if team.size > 1 else None
 
     def __reduce__(self) -> tuple:
         return Sharding.of, (self.plate, self.row_args)
@@ -52,7 +52,7 @@ class Sharding:
         with self.team.together():
             return self._try(model, guide, call).parameters
 
-    def plan(self, model: Program, guide: Program, call: Call) -> Plan:
+    def plan(self, model: Program, guide: Program, call: Call) -> RankPlan:
         """The plan for a call. Arguments of a new form cost a trial, but no talk."""
         form = _form(call)
         if form not in self._plans:
@@ -87,7 +87,7 @@ class Sharding:
             self.draws.devices = [device for device in trial.devices if device.type != "cpu"]
         elif len(self._plans) == _MOST_PLANS:
             del self._plans[next(iter(self._plans))]
-        self._plans[_form(call)] = trial.plan(self.team, self.row_args, Draws(self.team))
+        self._plans[_form(call)] = trial.plan(self.team, self.row_args, RankGenerators(self.team))
         return trial
 
 

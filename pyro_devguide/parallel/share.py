@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_devguide.calls import Call, Key, Program, map_arguments
 from pyro_devguide.model.handlers import full_plates
-from pyro_devguide.parallel.draws import OWN, SHARED, Draws
+from pyro_devguide.parallel.draws import OWN, SHARED, RankGenerators
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement.place import map_tensors
 
@@ -47,11 +47,11 @@ class Share:
 
         return map_arguments(rows, call)
 
-    def run(self, program: Program, call: Call, draws: Draws) -> Any:
+    def run(self, program: Program, call: Call, draws: RankGenerators) -> Any:
         with full_plates([self.plate]), draws.using(OWN), _Narrow(self, draws):
             return program(*call[0], **call[1])
 
-    def run_masked(self, program: Program, call: Call, draws: Draws, mask: Tensor) -> Any:
+    def run_masked(self, program: Program, call: Call, draws: RankGenerators, mask: Tensor) -> Any:
         """Run on all the rows and score only these. It suits any program, but saves no time."""
         with draws.using(OWN), _Mask(self, draws, mask):
             return program(*call[0], **call[1])
@@ -73,7 +73,7 @@ def rows_taken(site: Mapping[str, Any], plate: str) -> slice:
 class _Mask(Messenger):
     """Scores only a share's rows, as a minibatch, and gives each site its stream of noise."""
 
-    def __init__(self, share: Share, draws: Draws, mask: Tensor) -> None:
+    def __init__(self, share: Share, draws: RankGenerators, mask: Tensor) -> None:
         super().__init__()
         self.share, self.draws, self.mask = share, draws, mask
 
@@ -96,7 +96,7 @@ class _Narrow(Messenger):
     Handlers outside this one see the whole batch's indices, so they can choose or replay them.
     """
 
-    def __init__(self, share: Share, draws: Draws) -> None:
+    def __init__(self, share: Share, draws: RankGenerators) -> None:
         super().__init__()
         self.share, self.draws = share, draws
 

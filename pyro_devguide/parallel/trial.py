@@ -26,7 +26,7 @@ from torch import Tensor
 from pyro_devguide.calls import Call, Key, Program
 from pyro_devguide.elbo.wrappers import unwrapped
 from pyro_devguide.errors import first_line, raise_if_machine_fault
-from pyro_devguide.parallel.draws import Draws
+from pyro_devguide.parallel.draws import RankGenerators
 from pyro_devguide.parallel.share import Share
 from pyro_devguide.parallel.team import Team
 from pyro_devguide.placement import placed_pair
@@ -40,7 +40,7 @@ class UnshardableError(ValueError):
     """The plate to shard is missing, or has no rows that could be divided."""
 
 
-class Plan(NamedTuple):
+class RankPlan(NamedTuple):
     """How this rank runs its ``share``. ``cut`` names the programs that get cut arguments."""
 
     share: Share
@@ -63,7 +63,7 @@ class Trial:
         self.sites, self.parameters = self._run(self.programs, None, seed=None)
         self.devices = {site["log_prob"].device for site in self._scored(self.sites).values()}
 
-    def plan(self, team: Team, keys: Collection[Key] | None, draws: Draws) -> Plan:
+    def plan(self, team: Team, keys: Collection[Key] | None, draws: RankGenerators) -> RankPlan:
         """The cheapest way that gives the right densities."""
         # A slope that starts at zero would hide whatever is wrong with its column.
         trained = [p.data for p in self.parameters.values() if p.requires_grad]
@@ -77,7 +77,7 @@ class Trial:
             for p, original in zip(trained, originals, strict=True):
                 p.copy_(original)
 
-    def _plan(self, team: Team, keys: Collection[Key] | None, draws: Draws) -> Plan:
+    def _plan(self, team: Team, keys: Collection[Key] | None, draws: RankGenerators) -> RankPlan:
         frame = self._frame()
         share = Share.of(self.plate, frame.full_size or frame.size, frame.size, team)
         draws_locally = any(
@@ -99,7 +99,7 @@ class Trial:
                     raise ValueError("the {}'s site {!r} has another density".format(*min(wrong)))
                 if not noisy:
                     self._check_gradients(whole, part, share)
-                return Plan(share, cut, draws_locally)
+                return RankPlan(share, cut, draws_locally)
             except (ValueError, RuntimeError, IndexError, TypeError, KeyError) as error:
                 raise_if_machine_fault(error)
                 faults.append(error)
@@ -115,7 +115,7 @@ class Trial:
         local = (s["log_prob"] for s in self._scored(whole).values() if self._frame_of(s))
         mask = next(local, torch.zeros(())).new_zeros(share.batch, dtype=torch.bool)
         mask[share.rows] = True
-        return Plan(share, frozenset(), draws_locally, mask)
+        return RankPlan(share, frozenset(), draws_locally, mask)
 
     def _frame(self) -> CondIndepStackFrame:
         frames = {f.name: f for site in self.sites.values() for f in site["cond_indep_stack"]}
@@ -225,7 +225,7 @@ def _is_drawn(site: Mapping[str, Any]) -> bool:
 
 
 def _on_share(
-    program: Program, share: Share, keys: Collection[Key] | None, draws: Draws
+    program: Program, share: Share, keys: Collection[Key] | None, draws: RankGenerators
 ) -> Program:
     return lambda *args, **kwargs: share.run(program, share.cut((args, kwargs), keys), draws)
 

@@ -40,7 +40,7 @@ _LOCATION_SCALE += (dist.Logistic, dist.SoftLaplace)  # type: ignore[assignment]
 _FEW = 4
 
 
-class Entries(NamedTuple):
+class PriorEntries(NamedTuple):
     """A site's unconstrained values, and the prior of each given the entries before it."""
 
     value: Tensor
@@ -51,7 +51,9 @@ class Entries(NamedTuple):
 
 
 class Coordinates(torch.nn.Module):
-    """``precision`` and ``anchor`` are :math:`q` and :math:`a`, laid out like the latent vector.
+    """How far each latent entry is non-centred.
+
+    ``precision`` and ``anchor`` are :math:`q` and :math:`a`, laid out like the latent vector.
 
     Where ``power`` is not zero, the precisions grow as that power of an entry of ``noises``. An
     angle has no funnel, but its density repeats for ever. It gets the turn around its anchor.
@@ -109,14 +111,14 @@ class Coordinates(torch.nn.Module):
             scaled |= {name for name, prior in here.items() if isinstance(prior, td.Normal)}
         return cls(scaled, angles, set(noises), start) if scaled or angles else None
 
-    def follow(self, call: PlacedCall, layout: Layout, free: Values) -> dict[str, Entries]:
+    def follow(self, call: PlacedCall, layout: Layout, free: Values) -> dict[str, PriorEntries]:
         """Run the model as far as the last site that changes, given each site's coordinates."""
         follower = _Follower(layout, free, self)
         call.dry_run(follower)
         return follower.entries
 
 
-def standardise(entries: Entries, precision: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
+def standardise(entries: PriorEntries, precision: Tensor, anchor: Tensor) -> tuple[Tensor, Tensor]:
     """The coordinates of some entries, and how far an entry moves for a unit of its coordinate."""
     share = 1 / (1 + precision * entries.scale.square())
     unit = entries.scale * share.sqrt()
@@ -147,7 +149,7 @@ def _size(prior: Any) -> Tensor | None:
     return found and (found[1] if isinstance(prior, _LOCATION_SCALE) else found[0] + found[1])
 
 
-def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Entries:
+def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> PriorEntries:
     is_joint = isinstance(prior, td.MultivariateNormal)
     if is_joint:
         loc, scale = prior.loc, prior.scale_tril.diagonal(0, -2, -1)
@@ -162,10 +164,10 @@ def _noncentred(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> 
         right = (own - (1 - share) * loc)[..., None]
         noise = torch.linalg.solve_triangular(system, right, upper=False)
         loc = loc + (below * noise.mT).sum(-1)
-    return Entries(share * loc + own, loc, scale, unit)
+    return PriorEntries(share * loc + own, loc, scale, unit)
 
 
-def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Entries:
+def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> PriorEntries:
     """The same with a matrix for ``precision``. Only the product of the units has a meaning."""
     if isinstance(prior, td.MultivariateNormal):
         loc, factor = prior.loc.reshape(-1), prior.scale_tril.reshape(precision.shape)
@@ -180,16 +182,16 @@ def _coupled(prior: Any, free: Tensor, precision: Tensor, anchor: Tensor) -> Ent
     pull = (weighted @ (anchor.reshape(-1) - loc))[:, None]
     whitened = torch.linalg.solve_triangular(root, pull, upper=False) + free.reshape(-1, 1)
     value = loc + colour(torch.linalg.solve_triangular(root.T, whitened, upper=True)[:, 0])
-    return Entries._make(
+    return PriorEntries._make(
         x.reshape(free.shape) for x in (value, loc, scale, scale / root.diagonal())
     )
 
 
-def _on_circle(free: Tensor, anchor: Tensor) -> Entries:
+def _on_circle(free: Tensor, anchor: Tensor) -> PriorEntries:
     turned = anchor + 2 * math.pi * free.sigmoid()
     angle = turned - 2 * math.pi * (turned.detach() / (2 * math.pi)).floor() - math.pi
     unit = 2 * math.pi * free.sigmoid() * (-free).sigmoid()
-    return Entries(angle, anchor, torch.ones_like(anchor), unit)
+    return PriorEntries(angle, anchor, torch.ones_like(anchor), unit)
 
 
 class _Reader(Messenger):
@@ -218,12 +220,14 @@ class _Reader(Messenger):
 
 
 class _Follower(_Reader):
+    """A run of the model that maps non-centred values to those of its sites."""
+
     def __init__(self, layout: Layout, free: Values, coordinates: Coordinates) -> None:
         super().__init__(layout, free, coordinates.scaled | coordinates.angles)
         self.coordinates = coordinates
         self.precisions = layout.split(coordinates.precision)
         self.anchors = layout.split(coordinates.anchor)
-        self.entries: dict[str, Entries] = {}
+        self.entries: dict[str, PriorEntries] = {}
         powers = layout.split(coordinates.power) if coordinates.noises else {}
         terms = [(free[n] * powers[n]).reshape(-1, powers[n].numel()) for n in coordinates.noises]
         self.gain = torch.cat(terms, -1).sum(-1).exp() if terms else None  # for each particle

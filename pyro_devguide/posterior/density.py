@@ -222,8 +222,8 @@ class LogDensity:
         guards = self._guards
         return lambda: not guards.broken()
 
-    def _check_structure(self) -> None:
-        """Raise for shapes that do not fit their plates. The point itself may be impossible."""
+    def _check_structure(self) -> bool:
+        """Raise for shapes that do not fit their plates. False if the point ends the run early."""
         point = self._unpacker.start().requires_grad_()
         run = partial(self._run, point, *next(iter(self._parts())).tensors)
         lax = {"validate_distributions_pyro": False, "validate_distributions_torch": False}
@@ -234,6 +234,8 @@ class LogDensity:
             suppress(FloatingPointError, torch.linalg.LinAlgError),
         ):
             self._elements += elements_saved(run)
+            return True
+        return False
 
     def _follow_changes(self) -> None:
         if self._runs.recordable and self._guards.broken():

@@ -45,6 +45,8 @@ class _Enumerating(TraceEnum_ELBO):
 
 
 class _Ring(LogRing):
+    """Pyro's log ring, with contractions that can be recorded."""
+
     _backend = log_einsum.__name__
 
 

@@ -28,7 +28,10 @@ MOST_PARTS = 8
 
 
 class Fingerprint(NamedTuple):
-    """``terms`` has a row for each of the ``draws``, and a column for each of the ``sites``."""
+    """Each site's log density at a few draws, by which a fit knows its model and data.
+
+    ``terms`` has a row for each of the ``draws``, and a column for each of the ``sites``.
+    """
 
     draws: Values
     sites: list[str]

@@ -16,7 +16,7 @@ from pyro_devguide.errors import INVALID
 from pyro_devguide.guides.machinery.transforming import Marginals
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.survey import Survey
-from pyro_devguide.posterior.coordinates import Coordinates, Entries
+from pyro_devguide.posterior.coordinates import Coordinates, PriorEntries
 
 
 class Noncentred(guides.AutoContinuous):
@@ -38,7 +38,7 @@ class Noncentred(guides.AutoContinuous):
         if self._finds_coordinates:
             self.noncentre((args, kwargs), Survey.of(self._bare_model(), args, kwargs))
 
-    def follow(self, free: Values, args: Any, kwargs: Any) -> dict[str, Entries]:
+    def follow(self, free: Values, args: Any, kwargs: Any) -> dict[str, PriorEntries]:
         """The entries of the sites that the coordinates change."""
         if not hasattr(self, "coordinates"):
             return {}

@@ -71,6 +71,8 @@ def _without_effect(data: Data, names: Collection[str]) -> set[str]:
 
 
 class _Padding(Messenger):
+    """A handler that scores the masked entries of the named sites."""
+
     def __init__(self, names: frozenset[str]) -> None:
         super().__init__()
         self.names = names

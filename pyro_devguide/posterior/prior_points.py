@@ -16,7 +16,7 @@ from pyro_devguide.model.dry_run import Done
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.kinds import bare
 from pyro_devguide.model.supports import bijection
-from pyro_devguide.posterior.coordinates import Entries, location_and_scale, standardise
+from pyro_devguide.posterior.coordinates import PriorEntries, location_and_scale, standardise
 from pyro_devguide.posterior.unpacker import Unpacker
 from pyro_devguide.posterior.vectorized import Vectorized
 
@@ -81,5 +81,5 @@ class _Drawing(Messenger):
             return value
         if (found := location_and_scale(prior)) is None:
             return torch.randn_like(value)
-        entries = Entries(value, *found, found[1])
+        entries = PriorEntries(value, *found, found[1])
         return standardise(entries, self.precisions[name], self.anchors[name])[0]

@@ -18,7 +18,7 @@ from pyro_devguide.model.handlers import Hold, Values, full_plates
 from pyro_devguide.model.probes import init_to_origin
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.posterior.coordinates import Entries
+from pyro_devguide.posterior.coordinates import PriorEntries
 from pyro_devguide.posterior.noncentred import Noncentred
 from pyro_devguide.rng import borrowed_generators
 
@@ -76,15 +76,15 @@ class Unpacker(Noncentred):
         sizes = [site.initial.numel() for site in self._layout.sites.values()]
         return np.repeat(np.array([*self._layout.sites], dtype=object), sizes)
 
-    def entries(self, point: Tensor, call: Call) -> Entries:
+    def entries(self, point: Tensor, call: Call) -> PriorEntries:
         """What the coordinates make of a point, as vectors. Other sites' entries mean nothing."""
         free = self._layout.split(point)
         found = self.follow(free, *call)
-        return Entries._make(
+        return PriorEntries._make(
             self._layout.flatten(
                 {n: found[n][field].expand_as(x) if n in found else x for n, x in free.items()}
             )
-            for field in range(len(Entries._fields))
+            for field in range(len(PriorEntries._fields))
         )
 
     def values_at(self, point: Tensor, call: Call) -> Values:

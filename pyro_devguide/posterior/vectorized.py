@@ -28,7 +28,9 @@ _WORTH_A_SECOND_LIBRARY = 2**32  # Operations, of which values alone would spare
 
 
 class Vectorized:
-    """``fn(*own, *shared)`` for one draw, captured once per shape and mapped over the draws.
+    """A function of one draw, applied to many.
+
+    ``fn(*own, *shared)`` for one draw, captured once per shape and mapped over the draws.
 
     What cannot be captured runs in a Python loop.
 

@@ -24,10 +24,10 @@ from torch import Tensor
 from pyro_devguide.data.sources import Data
 from pyro_devguide.model.arguments import arrays_in, is_sparse, numbers_of, shape_of
 from pyro_devguide.model.kinds import LATENT
-from pyro_devguide.model.structure import ARGUMENT, Node, Numbered, turns_by_family
+from pyro_devguide.model.structure import ARGUMENT, Numbered, SiteNode, turns_by_family
 from pyro_devguide.posterior.labels import dimensions
+from pyro_devguide.posterior.tables import Labels
 
-Labels = Mapping[str, Sequence[Any]]
 """By the name of a dimension, or by `ARGUMENT` and the name of one whose rows they label."""
 
 
@@ -52,6 +52,8 @@ class Source(NamedTuple):
 
 
 class _Match(NamedTuple):
+    """For each new entry, the fitted one that it stands for."""
+
     positions: np.ndarray
     is_guess: bool = False
 
@@ -219,7 +221,7 @@ class Alignment:
                 return True
         return False
 
-    def _repeats(self, name: str, node: Node, dim: int, axis: int) -> bool:
+    def _repeats(self, name: str, node: SiteNode, dim: int, axis: int) -> bool:
         """Whether a dimension holds repeated observations, and not the features of one."""
         rows = self.structure.row_dims(node)
         if dim < rows or axis in node.dims[rows:]:

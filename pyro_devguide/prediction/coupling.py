@@ -19,7 +19,7 @@ from pyro_devguide.model.arguments import Array, is_sparse, taken, with_arrays
 from pyro_devguide.model.handlers import Hold, Values, full_plates
 from pyro_devguide.model.kinds import LATENT
 from pyro_devguide.model.probes import Starting, init_shifted
-from pyro_devguide.model.structure import Node
+from pyro_devguide.model.structure import SiteNode
 from pyro_devguide.model.terms import Entries
 from pyro_devguide.placement import placed
 from pyro_devguide.rng import private_rng
@@ -127,7 +127,7 @@ class Coupling:
                     return True
         return False
 
-    def _positions(self, node: Node, axis: int, rank: int) -> tuple[Tensor, int]:
+    def _positions(self, node: SiteNode, axis: int, rank: int) -> tuple[Tensor, int]:
         """Where a site's entries lie on an axis, and its size there."""
         if axis in node.loops:
             turns = self.data.structure.turns[node.family][loop := node.loops.index(axis)]

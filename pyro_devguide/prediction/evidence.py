@@ -12,18 +12,18 @@ from torch import Tensor
 from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.model.kinds import LATENT
-from pyro_devguide.model.structure import Node
+from pyro_devguide.model.structure import SiteNode
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.leaving_out import Without
 from pyro_devguide.posterior.observations import Observations
 from pyro_devguide.prediction.conditioning import Conditioning
 from pyro_devguide.prediction.unknowns import Unknowns
 
-Pass = tuple[Conditioning | None, dict[str, Tensor | None]]
+ConditionedPass = tuple[Conditioning | None, dict[str, Tensor | None]]
 """Sites that are drawn together, each with the entries that replace an earlier pass's, or None."""
 
 
-class Evidence:
+class GivenValues:
     """The given values of a new call. See `Query` for the arguments.
 
     Args:
@@ -48,7 +48,7 @@ class Evidence:
         self._conditioning = cache(self._conditioning)  # type: ignore[method-assign]
         self._without_family = cache(self._without_family)  # type: ignore[method-assign]
 
-    def passes(self, names: Sequence[str]) -> Iterator[Pass]:
+    def passes(self, names: Sequence[str]) -> Iterator[ConditionedPass]:
         survey = self.data.survey
         if not (self.new and survey.names("observed", "factor") and self._given):
             yield None, dict.fromkeys(names)
@@ -156,7 +156,7 @@ class Evidence:
         return Conditioning(Unknowns(self.data, model, names, evidence, self.kept), self.elements)
 
 
-def _spread(rows: Tensor, axis: int, node: Node) -> Tensor:
+def _spread(rows: Tensor, axis: int, node: SiteNode) -> Tensor:
     """A flag for each row on an axis, over a site's entries. If they differ, any flag counts."""
     shape = node.shape[: len(node.shape) - node.ties]
     if axis in node.loops and (turn := node.turns[node.loops.index(axis)]) < len(rows):

@@ -25,7 +25,7 @@ from pyro_devguide.posterior.replicating import GAUSSIAN, Replication
 from pyro_devguide.posterior.sweep import Sweep
 from pyro_devguide.prediction.alignment import Alignment, Labels, Source
 from pyro_devguide.prediction.coupling import Coupling
-from pyro_devguide.prediction.evidence import Evidence
+from pyro_devguide.prediction.evidence import GivenValues
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,9 @@ class Prediction:
         return 8 * (1 + self.survey.size(*LATENT, "observed", "deterministic"))
 
     @cached_property
-    def _evidence(self) -> Evidence:
+    def _evidence(self) -> GivenValues:
         query = self._query
-        return Evidence(
+        return GivenValues(
             self.data,
             self._sampler.guide,
             self._kept,

@@ -13,7 +13,7 @@ from pyro_devguide import elbo, guides
 from pyro_devguide.errors import first_line
 from pyro_devguide.runner import usercode
 from pyro_devguide.runner.messages import RunError, quoted, suggestion
-from pyro_devguide.runner.parameters import Parameters
+from pyro_devguide.runner.parameters import Keywords
 from pyro_devguide.runner.schema import Component
 from pyro_devguide.runner.usercode import blamed_on
 
@@ -40,7 +40,7 @@ def build_model(
 ) -> tuple[Callable[..., Any], Path | None]:
     """The model, and the file that defines it."""
     model, file = usercode.load(spec.name, "model")
-    options = Parameters(model).checked(spec.options, "model")
+    options = Keywords(model).checked(spec.options, "model")
     with blamed_on("model: constructing it"):
         if inspect.isclass(model):
             model = model(**options)
@@ -86,7 +86,7 @@ def build_optimizer(spec: Component) -> pyro.optim.PyroOptim:
     kinds["ClippedAdam"] = pyro.optim.clipped_adam.ClippedAdam
     kind = _find(spec.name, "optimizer", kinds)
     options = {key: tuple(v) if isinstance(v, list) else v for key, v in spec.options.items()}
-    options = Parameters(kind).checked(options, "optimizer")
+    options = Keywords(kind).checked(options, "optimizer")
     with blamed_on("optimizer: constructing it"):
         if inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer):
             kind([torch.zeros(1, requires_grad=True)], **options)  # Pyro waits for the first step.
@@ -108,12 +108,12 @@ def _find(name: str, key: str, builtin: Mapping[str, Any]) -> Any:
     raise RunError(f"{key}: unknown name {quoted(name)}. {suggestion(name, builtin)}")
 
 
-def _parameters(kind: Any) -> Parameters:
+def _parameters(kind: Any) -> Keywords:
     """What a callable accepts. A class that takes ``**kwargs`` hands them on to its bases."""
     chain = [kind]
     bases = kind.__mro__[1:] if inspect.isclass(kind) else ()
     for base in (each for each in bases if "__init__" in vars(each)):
-        if not Parameters(chain[-1]).takes_any or base in (object, torch.nn.Module):
+        if not Keywords(chain[-1]).takes_any or base in (object, torch.nn.Module):
             break
         chain.append(base)
-    return Parameters(*chain)
+    return Keywords(*chain)

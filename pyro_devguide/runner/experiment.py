@@ -13,12 +13,12 @@ from pyro_devguide.model.survey import Survey
 from pyro_devguide.placement import placed
 from pyro_devguide.placement.ambient import default_dtype
 from pyro_devguide.runner import components, usercode
-from pyro_devguide.runner.data.arguments import Data, load_data
+from pyro_devguide.runner.data.arguments import ModelInputs, load_data
 from pyro_devguide.runner.hashes import data_hash, file_hashes
 from pyro_devguide.runner.integers import describe_ranges, integer_candidates, is_out_of_range
 from pyro_devguide.runner.labels import label_dimensions
 from pyro_devguide.runner.messages import RunError, listed, note, quoted, suggestion
-from pyro_devguide.runner.parameters import Parameters
+from pyro_devguide.runner.parameters import Keywords
 from pyro_devguide.runner.schema import Config
 from pyro_devguide.runner.scoring import survey_model
 
@@ -58,7 +58,7 @@ def load_experiment(config: Config) -> Experiment:
     # For the networks and constants that a model's file creates as it is imported.
     with default_dtype(torch.promote_types(dtype, torch.float32)):
         model, model_file = components.build_model(config.model, device, dtype)
-        parameters = Parameters(model)
+        parameters = Keywords(model)
         data = load_data(config.data, parameters, dtype)
         tensors = filter(torch.is_tensor, data.arguments.values())
         is_default = (device.type, dtype) == ("cpu", torch.float32)
@@ -99,7 +99,7 @@ def load_experiment(config: Config) -> Experiment:
 
 
 def _settle_arguments(
-    model: Callable[..., Any], data: Data, device: torch.device
+    model: Callable[..., Any], data: ModelInputs, device: torch.device
 ) -> tuple[dict[str, Any], Survey]:
     """Move the data, with whole numbers as floats unless the model needs them as integers."""
     floats = {
@@ -123,7 +123,7 @@ def _settle_arguments(
 
 
 def _typings(
-    model: Callable[..., Any], floats: dict[str, Any], data: Data, device: torch.device
+    model: Callable[..., Any], floats: dict[str, Any], data: ModelInputs, device: torch.device
 ) -> Iterator[dict[str, Any]]:
     """The arguments as floats, and then with the integers that the model may need."""
     yield floats

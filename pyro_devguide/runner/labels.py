@@ -1,13 +1,13 @@
 """Which of the model's dimensions the data's labels describe."""
 
 from pyro_devguide.model.survey import Survey
-from pyro_devguide.runner.data.arguments import Data
+from pyro_devguide.runner.data.arguments import ModelInputs
 from pyro_devguide.runner.messages import RunError, note, quoted, suggestion
 from pyro_devguide.runner.schema import Config
 
 
 def label_dimensions(
-    config: Config, survey: Survey, data: Data
+    config: Config, survey: Survey, data: ModelInputs
 ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Attach categories, column names and row labels to the dimensions that they describe."""
     coords: dict[str, list[str]] = {}
@@ -44,7 +44,7 @@ def label_dimensions(
     return coords, dims
 
 
-def _evident_plates(name: str, config: Config, survey: Survey, data: Data) -> list[str]:
+def _evident_plates(name: str, config: Config, survey: Survey, data: ModelInputs) -> list[str]:
     """The plate named after a category, or else the only one that has its size to itself."""
     count = len(data.labels[name])
     sized = [

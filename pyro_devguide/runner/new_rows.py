@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from pyro_devguide.runner.config import overridden, validate
-from pyro_devguide.runner.data.arguments import Data, load_rows
+from pyro_devguide.runner.data.arguments import ModelInputs, load_rows
 from pyro_devguide.runner.experiment import Experiment
 from pyro_devguide.runner.messages import NoValuesError, RunError, listed, note, quoted
 from pyro_devguide.runner.roles import Roles
@@ -22,6 +22,8 @@ _LAYOUT = ("separator", "decimal", "encoding", "header_line", "skip_lines", "she
 
 
 class NewRows(NamedTuple):
+    """A table to predict for, as the model's arguments."""
+
     arguments: dict[str, Any]
     kept: np.ndarray
     """For each row of the table, whether the arguments have it."""
@@ -79,7 +81,9 @@ def _fill_in(
     return given
 
 
-def _as_fitted(data: Data, name: str, fitted: torch.Tensor, rows: int, path: Path) -> torch.Tensor:
+def _as_fitted(
+    data: ModelInputs, name: str, fitted: torch.Tensor, rows: int, path: Path
+) -> torch.Tensor:
     value = data.arguments[name]
     if not torch.is_tensor(value) or value.shape != (rows, *fitted.shape[1:]):
         raise RunError(
@@ -95,7 +99,7 @@ def _as_fitted(data: Data, name: str, fitted: torch.Tensor, rows: int, path: Pat
 
 def _read(
     experiment: Experiment, roles: Roles, path: Path, overrides: Sequence[str]
-) -> tuple[DataSpec, Data, np.ndarray]:
+) -> tuple[DataSpec, ModelInputs, np.ndarray]:
     """The first reading that works, or else the fault of the first."""
     if experiment.config.data.function:
         note(

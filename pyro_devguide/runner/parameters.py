@@ -11,7 +11,7 @@ from pyro_devguide.runner.messages import RunError, quoted, suggestion
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
-class Parameters:
+class Keywords:
     """The keyword arguments that some callables accept between them."""
 
     def __init__(self, *callables: Callable[..., Any]) -> None:

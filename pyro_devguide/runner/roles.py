@@ -24,6 +24,8 @@ from pyro_devguide.runner.messages import RunError, listed, quoted
 
 
 class Roles(NamedTuple):
+    """Which arguments of a model are its table's predictors, responses and counts."""
+
     rows: int
     predictors: list[str]
     responses: list[str]

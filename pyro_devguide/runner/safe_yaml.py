@@ -34,6 +34,8 @@ def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that makes only plain values."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
     yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         tag: yaml.SafeLoader.yaml_constructors[tag]

@@ -22,10 +22,12 @@ _CLASSES = (torch.distributions.Categorical, torch.distributions.Bernoulli)
 def survey_model(model: Callable[..., Any], arguments: Mapping[str, Any]) -> Survey:
     """Run and score the model where a fit would start. The param store is left as it was."""
     with pyro.get_param_store().scope(), torch.no_grad():
-        return Survey.of(_Scorer()(model), (), arguments, validate=True)
+        return Survey.of(_FaultFinder()(model), (), arguments, validate=True)
 
 
-class _Scorer(Messenger):
+class _FaultFinder(Messenger):
+    """A handler that scores each site, and so meets bad data at its name."""
+
     def __enter__(self) -> Any:
         self.names: set[str] = set()  # Placement may try the model out first.
         return super().__enter__()

@@ -36,7 +36,7 @@ LOG = "log.txt"
 REQUEST = "requested.yaml"
 
 
-class Trial(NamedTuple):
+class GridPoint(NamedTuple):
     """One combination, and the config that runs it."""
 
     name: str
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
     config: Config
 
 
-def expand(path: Path, overrides: Sequence[str]) -> list[Trial]:
+def expand(path: Path, overrides: Sequence[str]) -> list[GridPoint]:
     """Every combination of a config's sweep, validated."""
     settings = read_settings(path, overrides)
     base = validate(settings, path)
@@ -61,7 +61,7 @@ def expand(path: Path, overrides: Sequence[str]) -> list[Trial]:
         for key in sorted(values, key=lambda key: key.count(".")):
             trial = with_value(trial, key, values[key])
         try:
-            trials[name] = Trial(name, values, validate(trial, path))
+            trials[name] = GridPoint(name, values, validate(trial, path))
         except RunError as error:
             raise RunError(f"in the sweep's run {name}: {error}") from error
     return list(trials.values())
@@ -78,7 +78,7 @@ def _folder_name(values: dict[str, Any]) -> str:
     return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def run_sweep(path: Path, trials: list[Trial], jobs: int, overwrite: bool) -> None:
+def run_sweep(path: Path, trials: list[GridPoint], jobs: int, overwrite: bool) -> None:
     """Run the trials that have not finished, then compare them all."""
     with folder.locked(path):
         pending = [trial for trial in trials if overwrite or not record.is_finished(trial.config)]
@@ -96,7 +96,7 @@ def run_sweep(path: Path, trials: list[Trial], jobs: int, overwrite: bool) -> No
         raise RunError(f"{len(failed)} of {len(trials)} runs failed; each has a {LOG}.{reasons}")
 
 
-def _compared(trials: list[Trial]) -> pd.DataFrame:
+def _compared(trials: list[GridPoint]) -> pd.DataFrame:
     """Leave-one-out estimates. Differences are from the best of the runs on the same data."""
     by_data: dict[tuple[str, int], dict[str, Loo]] = {}
     for trial in trials:
@@ -107,7 +107,7 @@ def _compared(trials: list[Trial]) -> pd.DataFrame:
     return pd.concat(tables).reindex(columns=["elpd", "se", "difference", "difference_se"])
 
 
-def _row(trial: Trial, failed: bool) -> dict[str, Any]:
+def _row(trial: GridPoint, failed: bool) -> dict[str, Any]:
     diagnostics = {} if failed else folder.diagnostics(trial.config.folder) or {}
     values = {k: v if isinstance(v, int | float) else _text(v) for k, v in trial.values.items()}
     measures = ("elbo", "pareto_k", "seconds", "converged", "reliable")
@@ -119,10 +119,10 @@ def _row(trial: Trial, failed: bool) -> dict[str, Any]:
     }
 
 
-def _run_all(trials: list[Trial], jobs: int, mode: str) -> dict[str, str]:
+def _run_all(trials: list[GridPoint], jobs: int, mode: str) -> dict[str, str]:
     """Keep ``jobs`` processes busy. Returns the reason for each failure."""
     queue, jobs = deque(trials), min(jobs, len(trials))
-    running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}
+    running: dict[int, tuple[GridPoint, subprocess.Popen[bytes]]] = {}
     failed: dict[str, str] = {}
     signals: list[int] = []
     with on_stop_signal(signals.append):
@@ -154,7 +154,7 @@ def device_for(requested: str, slot: int, gpus: int) -> str:
     return f"cuda:{slot % gpus}" if gpus and requested in ("auto", "cuda") else requested
 
 
-def _start(trial: Trial, slot: int, jobs: int, mode: str) -> subprocess.Popen[bytes]:
+def _start(trial: GridPoint, slot: int, jobs: int, mode: str) -> subprocess.Popen[bytes]:
     path = trial.config.folder
     device = device_for(trial.config.device, slot, torch.cuda.device_count())
     path.mkdir(exist_ok=True)
@@ -167,7 +167,7 @@ def _start(trial: Trial, slot: int, jobs: int, mode: str) -> subprocess.Popen[by
         )
 
 
-def _reason(trial: Trial, status: int) -> str:
+def _reason(trial: GridPoint, status: int) -> str:
     log = (trial.config.folder / LOG).read_text(errors="replace")
     errors = re.findall(r"(?m)^error: (.*)", log)
     return errors[-1] if errors and status == 1 else f"the process ended with status {status}"

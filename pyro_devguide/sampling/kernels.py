@@ -19,7 +19,7 @@ from pyro_devguide.calls import Call, Program
 from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.fitted import check_count
 from pyro_devguide.model.handlers import Values
-from pyro_devguide.sampling.options import Blocks, Options, check_number
+from pyro_devguide.sampling.options import Options, SiteGroups, check_number
 from pyro_devguide.sampling.potentials import Potential
 from pyro_devguide.sampling.session import NothingToSample, Session
 
@@ -60,7 +60,7 @@ class HMC(_STOCK_HMC):  # type: ignore[misc, valid-type]
         num_steps: int | None = None,
         adapt_step_size: bool = True,
         adapt_mass_matrix: bool = True,
-        full_mass: bool | Blocks | None = None,
+        full_mass: bool | SiteGroups | None = None,
         transforms: dict[str, Any] | None = None,
         max_plate_nesting: int | None = None,
         jit_compile: bool = False,
@@ -236,7 +236,7 @@ class NUTS(HMC, _STOCK_NUTS):  # type: ignore[misc, valid-type]
         step_size: float = 1,
         adapt_step_size: bool = True,
         adapt_mass_matrix: bool = True,
-        full_mass: bool | Blocks | None = None,
+        full_mass: bool | SiteGroups | None = None,
         use_multinomial_sampling: bool = True,
         transforms: dict[str, Any] | None = None,
         max_plate_nesting: int | None = None,

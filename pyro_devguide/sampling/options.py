@@ -15,7 +15,7 @@ from pyro_devguide.calls import Program
 from pyro_devguide.mcmc.adaptation import Settings
 from pyro_devguide.posterior.unpacker import Unpacker
 
-Blocks = list[tuple[str, ...]]
+SiteGroups = list[tuple[str, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Options:
     step_size: float
     adapt_step_size: bool
     adapt_mass_matrix: bool
-    full_mass: bool | Blocks | None
+    full_mass: bool | SiteGroups | None
     target_accept_prob: float
     init_strategy: Program | None
     transforms: dict[str, Any] | None
@@ -56,7 +56,7 @@ class Options:
         is_adapted = self.adapt_step_size and self.adapt_mass_matrix
         return not is_adapted or self.full_mass is not None or self.trajectory_length is not None
 
-    def dense_blocks(self, names: Sequence[str]) -> Blocks:
+    def dense_blocks(self, names: Sequence[str]) -> SiteGroups:
         if not isinstance(self.full_mass, list):
             return [tuple(sorted(names))] * bool(self.full_mass)
         listed = [name for block in self.full_mass for name in block]

@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 class Potential:
-    """Its sites are the unconstrained values, which are shaped and placed like ``start``."""
+    """A ``potential_fn`` as a model.
+
+    Its sites are the unconstrained values, which are shaped and placed like ``start``.
+    """
 
     def __init__(
         self, function: Callable[[dict[str, Tensor]], Tensor], start: Mapping[str, Tensor]

@@ -134,7 +134,7 @@ class Session:
         with self._alone():
             values = self._demoted(self.chains.target.sites(self.chains.position))
             if self.density.recordable and self._guards.broken():  # By a run of our own.
-                self._guards = self.density._watch(self.model, self.call, bool)[0]
+                self._guards = self._watch(self.density)[0]
         return {name: self.transforms[name](values[name]) for name in sorted(values)}
 
     def move_to(self, params: Mapping[str, Tensor]) -> None:
@@ -227,11 +227,14 @@ class Session:
             data = Data(promoted(self.model), self.call, survey)
             data.model = padded(data)
             density = TrainingDensity(data, Request(), inits[1], self._may_noncentre)
-            self._guards, effect = density._watch(self.model, self.call, density._validate)
+            self._guards, effect = self._watch(density)
         if effect:
             density._runs.give_up(effect)
         density.compile()
         return density
+
+    def _watch(self, density: TrainingDensity) -> tuple[Guards, str | None]:
+        return density._watch(self.model, self.call, density._validate)
 
     def _starts(self, density: TrainingDensity, count: int, initial: Any) -> Tensor:
         if density.coordinates is not None:

@@ -31,7 +31,9 @@ _HANDLERS = {  # They are made of their options alone, and no run changes them.
 
 
 class Arguments:
-    """``tensors`` and ``numbers`` may differ between calls of one ``form``.
+    """The arguments of one call, taken apart.
+
+    ``tensors`` and ``numbers`` may differ between calls of one ``form``.
 
     ``objects`` are part of the form by identity, and need guards on their contents.
     """

@@ -22,18 +22,21 @@ from pyro_devguide.capture.step import Disagreement, Step
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import INVALID, raise_if_machine_fault
 from pyro_devguide.svi.arguments import Arguments
+from pyro_devguide.svi.leftovers import Leftovers
 from pyro_devguide.svi.objective import parameters_of
 from pyro_devguide.svi.observing import Observation, observe
 from pyro_devguide.svi.optim.flat import FlatOptim
 from pyro_devguide.svi.optim.scheduled import flattened
-from pyro_devguide.svi.variables import Variable, can_vary
+from pyro_devguide.svi.variables import VaryingPlace, can_vary
 
 _FIRST_SNAPSHOT = 100  # Runs. Its C is compiled only for a run that lasts,
 _MANY_TENSORS = 64  # or at once where guarding so many from Python would take most of a step.
 
 
 class Captured:
-    """Made from ``seen``, a run that has been undone.
+    """A captured SVI step, with its guards, its audits and its optimiser.
+
+    Made from ``seen``, a run that has been undone.
 
     ``others`` are the same ``optim`` as earlier graphs have it; sharing one spares moving its
     state. ``captures`` counts those. For ``forks``, see `Step`.
@@ -61,9 +64,10 @@ class Captured:
                 "(make it a tensor, outside the model)"
             )
         at_once = partial(policy.compiles_at_once, captures)
+        self._leftovers = Leftovers(self.parameters)
         self._assignments, self.fingerprint = seen.assignments, seen.fingerprint
         histories = seen.histories(is_left_open=optim is None)
-        is_outside = self.hooked or seen.inherited
+        is_outside = self.hooked or seen.inherited or self._leftovers.any()
         self.flat = None if optim is None or is_outside else self._flat(seen, optim, others)
         try:
             self.step = Step(seen.recording, self.flat, at_once, forks, histories)
@@ -121,11 +125,13 @@ class Captured:
             return broken
         if self.flat is not None and not self.flat.ready():
             return "a parameter or its optimiser"
+        if self.flat is not None and self._leftovers.any():
+            return "the gradients left from before a step"
         if self.runs >= self._next_snapshot and self.step.backend.name != "replay":
             self._take_snapshot()
         return None
 
-    def variables_for(self, call: Arguments) -> list[Variable]:
+    def variables_for(self, call: Arguments) -> list[VaryingPlace]:
         """What a successor should take as inputs: our variables, and what has changed since."""
         known = self._variables.variables if self._variables else []
         places = call.numbers_unlike(self.numbers) - self._lifted
@@ -239,6 +245,7 @@ class Captured:
         watched, tensors = self._guards.watched, list(self._guards.memory.tensors)
         if self.flat is not None:
             watched, tensors = [*watched, *self.flat.watched], [*tensors, *self.flat.parameters]
+            watched += self._leftovers.watched
         self._unchanged = snapshot(watched, tensors)
         self._next_snapshot = self.runs + max(_FIRST_SNAPSHOT, self.runs // 8)
 

@@ -28,7 +28,10 @@ _SEEDS_REMEMBERED = 64
 
 
 class _KnownGradients(torch.autograd.Function):
-    """``rerun`` gives the loss eagerly, for a backward pass that is itself to be differentiated."""
+    """A loss whose gradients a graph has already computed.
+
+    ``rerun`` gives the loss eagerly, for a backward pass that is itself to be differentiated.
+    """
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: Any, rerun: Callable, *leaves: Tensor) -> Tensor:
@@ -44,7 +47,10 @@ class _KnownGradients(torch.autograd.Function):
 
 
 class Evaluator(Unwatched):
-    """One that was ``asked`` for captures at once, also under Pyro's ``SVI``, or else warns."""
+    """The router and graphs behind one ELBO's ``differentiable_loss``.
+
+    One that was ``asked`` for captures at once, also under Pyro's ``SVI``, or else warns.
+    """
 
     def __init__(self, asked: bool = False) -> None:
         self._asked = asked

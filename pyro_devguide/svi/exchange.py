@@ -33,7 +33,10 @@ class Tally(NamedTuple):
 
 
 class Exchange:
-    """``parameters`` are in an order that all ranks share. Each lies here as it does in memory."""
+    """The buffer in which ranks add up their gradients, and the update that follows.
+
+    ``parameters`` are in an order that all ranks share. Each lies here as it does in memory.
+    """
 
     def __init__(
         self, team: Team, parameters: Sequence[Tensor], optim: PyroOptim, may_capture: bool

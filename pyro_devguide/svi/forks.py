@@ -101,6 +101,8 @@ def drawing(noise: Held, checked: bool = False) -> Iterator[None]:
 
 
 class _AfterEachSite(Messenger):
+    """A handler that calls ``action`` after each sample site."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__()
         self.action = action

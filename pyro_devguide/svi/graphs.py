@@ -17,7 +17,7 @@ from pyro_devguide.svi.forks import Forks, Way
 if TYPE_CHECKING:
     from pyro_devguide.svi.captured import Captured
     from pyro_devguide.svi.observing import Observation
-    from pyro_devguide.svi.variables import Variable
+    from pyro_devguide.svi.variables import VaryingPlace
 
 _KEPT = 8  # Graphs, not counting the other ways of one that forks.
 _MOSTLY = 0.9  # The share of steps that makes a way worth a graph at once.
@@ -124,7 +124,7 @@ class Graphs:
         self.budget.spend(Budget.RECORDING)
         return Way(twin, seen.setup.noise, forks=forks)
 
-    def _variables(self, call: Arguments) -> list[Variable]:
+    def _variables(self, call: Arguments) -> list[VaryingPlace]:
         """The numbers and tensors that have been seen to be replaced."""
         if graph := next((each for each in self._kept if each.form == call.form), None):
             return graph.variables_for(call)

@@ -14,7 +14,10 @@ from pyro_devguide.svi.evaluator import Evaluator
 
 
 class Jit:
-    """Mixed in ahead of an ELBO."""
+    """The base of an ELBO that is captured from its first call.
+
+    Mixed in ahead of an ELBO.
+    """
 
     _new_evaluator: Any = partial(Evaluator, asked=True)
 

@@ -20,13 +20,13 @@ from pyro_devguide.capture.record.recorder import READS_A_VARYING_VALUE
 from pyro_devguide.capture.record.recording import Recording
 from pyro_devguide.svi.observing import Observation
 from pyro_devguide.svi.state import Carried
-from pyro_devguide.svi.variables import Variable, Variables
+from pyro_devguide.svi.variables import Variables, VaryingPlace
 
 _TRACED_READS = 16  # To their inputs. Each takes a sweep of the tape.
 
 
 def lifted(
-    first: Observation, variables: list[Variable], forks: bool, may_fork: bool, moving: bool
+    first: Observation, variables: list[VaryingPlace], forks: bool, may_fork: bool, moving: bool
 ) -> Observation:
     """The same run, with as many as can be followed of ``variables`` and of what it read.
 

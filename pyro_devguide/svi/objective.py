@@ -22,7 +22,10 @@ from pyro_devguide.svi.backward import OwnBackward
 
 
 class Objective(NamedTuple):
-    """``loss(model, guide, *args, **kwargs)``. ``owner`` is whatever holds the three."""
+    """A loss with its model and guide, as a function of their arguments.
+
+    ``loss(model, guide, *args, **kwargs)``. ``owner`` is whatever holds the three.
+    """
 
     loss: Callable[..., Tensor]
     model: Callable
@@ -80,4 +83,7 @@ def parameters_of(sites: Mapping[str, Any]) -> list[Tensor]:
 
 
 class Unwatched:
-    """Guards do not look inside such an object, whose state changes no loss."""
+    """The base of objects that guards leave alone.
+
+    Guards do not look inside such an object, whose state changes no loss.
+    """

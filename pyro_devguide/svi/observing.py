@@ -103,7 +103,7 @@ class Observation:
 
     @property
     def reaches_outside(self) -> bool:
-        return self._state.reaches_outside
+        return self._state.outside.is_in_reach
 
     @property
     def reads_a_varying_number(self) -> bool:

@@ -126,4 +126,4 @@ def _is_plain_class(kind: type) -> bool:
 
 
 class _Bare:
-    pass
+    """An object with nothing but a ``__dict__``, to compare sizes with."""

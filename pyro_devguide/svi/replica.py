@@ -56,6 +56,8 @@ class Contribution(NamedTuple):
 
 @dataclass
 class _State:
+    """What a replica learns as it steps."""
+
     exchange: Exchange | None = None
     used: dict[str, Tensor] = field(default_factory=dict)  # By this rank, in the last step.
     used_by: weakref.WeakKeyDictionary = field(default_factory=weakref.WeakKeyDictionary)

@@ -14,7 +14,7 @@ from pyro_devguide.capture.guards.watch import WRITERS, Gauge, Slot, describe, i
 from pyro_devguide.capture.record.numbers import FollowedNumber, dtype_for, is_number
 from pyro_devguide.svi.arguments import Arguments
 
-Variable = int | Slot
+VaryingPlace = int | Slot
 """A place among a call's numbers, or a slot that the model can reach."""
 
 
@@ -25,9 +25,12 @@ def can_vary(slot: Slot) -> bool:
 
 
 class Variables:
-    """``numbers`` has the tensor that stands for each variable that is a number, by position."""
+    """The numbers and tensors that are replaced between steps, as inputs of a graph.
 
-    def __init__(self, variables: Iterable[Variable], call: Arguments, device: torch.device):
+    ``numbers`` has the tensor that stands for each variable that is a number, by position.
+    """
+
+    def __init__(self, variables: Iterable[VaryingPlace], call: Arguments, device: torch.device):
         self.variables = list(variables)
         self.places = {each for each in self.variables if isinstance(each, int)}
         self._slots = {identity(each) for each in self.variables if isinstance(each, Slot)}

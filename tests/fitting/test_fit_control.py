@@ -5,6 +5,7 @@ import io
 import math
 import random
 import signal
+import types
 
 import numpy as np
 import pyro
@@ -219,3 +220,25 @@ def test_progress_bar_is_quiet_off_a_terminal(capsys):
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         dg.fit(regression, X, Y, **options)
+
+
+def test_a_callback_that_anneals_a_python_number_gets_the_last_models_posterior():
+    settings = types.SimpleNamespace(noise=8.0)
+
+    def model(y):
+        pyro.sample(
+            "y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), settings.noise), obs=y
+        )
+
+    def anneal(run):
+        settings.noise = max(1.0, settings.noise / 4)
+
+    result = dg.fit(model, torch.tensor(3.0), callbacks=anneal)
+    draws = result.draws(4000)["z"]
+    assert (draws.mean().item(), draws.std().item()) == pytest.approx((1.5, 0.5**0.5), abs=0.05)
+
+    def meddle(run):
+        settings.noise += run.chains is not None
+
+    with pytest.raises(ValueError, match=r"changed settings.noise.*while chains were sampling"):
+        dg.fit(model, torch.tensor(3.0), callbacks=meddle, refine=True)

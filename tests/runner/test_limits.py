@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from pyro_devguide.runner.data.columns import Request
+from pyro_devguide.runner.data.columns import Wanted
 from pyro_devguide.runner.data.files import read_file
 from pyro_devguide.runner.messages import RunError
 from pyro_devguide.runner.schema import DataSpec
@@ -84,7 +84,7 @@ def test_what_the_model_does_not_use_is_not_read(tmp_path, name):
 
 def test_a_text_that_many_rows_repeat_is_held_once(tmp_path):
     pd.DataFrame({"city": pd.Categorical(["a" * 1000] * 1000)}).to_parquet(tmp_path / "a.parquet")
-    (city,) = read_file(tmp_path / "a.parquet", Request(DataSpec(), frozenset(), frozenset(), True))
+    (city,) = read_file(tmp_path / "a.parquet", Wanted(DataSpec(), frozenset(), frozenset(), True))
     assert len(set(map(id, city.cells))) == 1
 
 

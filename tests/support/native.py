@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from pyro_devguide.capture.runtime.executable import Executable
-from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.flat_graph import FlatGraph
 from pyro_devguide.capture.runtime.workspace import Workspace
 
 aten = torch.ops.aten
@@ -344,7 +344,7 @@ def native_for(tape, steady=()):
 
 
 def compiled(function, *tensors, steady=()):
-    return native_for(Program(lambda each: function(*each), tensors).tape, steady)
+    return native_for(FlatGraph(lambda each: function(*each), tensors).tape, steady)
 
 
 def check(cases, seed, dtype, backend=native_for, tolerance=None, **kinds):
@@ -366,7 +366,7 @@ def check(cases, seed, dtype, backend=native_for, tolerance=None, **kinds):
 
     recorded, others = ([fill() for fill in fills] for _ in range(2))
     steady = {slot for slot in range(len(recorded)) if random.Random(slot + seed).random() < 0.4}
-    native = backend(Program(function, recorded).tape, steady)
+    native = backend(FlatGraph(function, recorded).tape, steady)
     native(recorded)
     tolerance = tolerance or (2e-4 if dtype is torch.float32 else 1e-8)
     for actual, expected, name in zip(native(others), function(others), labels, strict=True):

@@ -7,7 +7,10 @@ import itertools
 import math
 import os
 import random
+import sys
+import time
 import types
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -375,15 +378,52 @@ def test_a_failed_capture_applies_no_bad_gradient():
     assert pyro.param("point") == 0
 
 
+def test_a_change_in_the_environment_is_followed(monkeypatch):
+    def make():
+        monkeypatch.setenv("WEIGHT", "1")
+        change = partial(monkeypatch.setenv, "WEIGHT", "5")
+        return lambda: normal_mean(Y, float(os.getenv("WEIGHT"))), change
+
+    assert same_path(changed_once(make)).compiled
+
+
+@pytest.mark.parametrize("source", ["clock", "file"])
+def test_a_model_that_reads_the_clock_or_a_file_is_not_captured(source, tmp_path):
+    (path := tmp_path / "weight").write_text("2")
+
+    def model(is_used):
+        if is_used:
+            normal_mean(
+                Y, 1.0 + (time.time() < 0) if source == "clock" else float(path.read_text())
+            )
+        else:
+            normal_mean(Y)
+
+    svi = dg.SVI(model, point_guide, adam(), dg.Trace_ELBO(), compile=True)
+    assert svi.step(False) and svi.compiled
+    with pytest.warns(dg.CaptureWarning, match=rf"{source} .*test_never_stale.py, line"):
+        svi.step(True)
+    assert sys.getprofile() is None
+
+
+def test_gradients_that_the_user_leaves_before_a_step_count_as_in_pyro():
+    def drive(step, svi):
+        if step == 9 or step > 14:
+            (5 * pyro.param("point").square()).backward()
+        return svi.step(Y)
+
+    assert same_path(lambda: (normal_mean, point_guide, drive), steps=30).compiled
+
+
 def test_audit_finds_what_guards_cannot_see(monkeypatch):
     def model():
-        normal_mean(Y, float(os.environ["WEIGHT"]))
+        normal_mean(Y, os.weight)
 
-    monkeypatch.setenv("WEIGHT", "1")
+    monkeypatch.setattr(os, "weight", 1.0, raising=False)
     svi = dg.SVI(model, point_guide, adam(), dg.SurrogateELBO(), compile=True)
     for _ in range(3):
         svi.step()
-    monkeypatch.setenv("WEIGHT", "5")
+    monkeypatch.setattr(os, "weight", 5.0)
     with pytest.warns(dg.CaptureWarning, match="guards cannot see"):
         for _ in range(10):
             svi.step()

@@ -18,7 +18,7 @@ from pyro_devguide.capture.batch import schedule
 from pyro_devguide.capture.function import WrongResult
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.loops import pointwise
-from pyro_devguide.capture.runtime import executable, native
+from pyro_devguide.capture.runtime import executable, inductor, native
 from pyro_devguide.svi import BlockSVI
 from tests.support.paths import Y, adam, normal_mean, point_guide, runs_model
 
@@ -181,13 +181,16 @@ def test_conjugate_posterior_on_each_device(device):
 @pytest.mark.cuda
 @pytest.mark.parametrize("workload", [workloads.eight_schools, lambda: workloads.wide(50)])
 def test_inductor_on_a_gpu_agrees_with_the_cpu(workload):
+    if not inductor._has_triton():
+        pytest.skip("Triton is missing, or does not know this GPU")
+
     def guide(model):
         return dg.AutoDelta(model, dg.init_to_feasible)
 
     expected, _ = losses(workload, 100, guide=guide)
     actual, svi = losses(workload, 100, "cuda", guide)
     assert "in a CUDA graph" in svi.explain()
-    assert "run by Inductor" in svi.explain() or "needs Triton" in svi.explain()
+    assert "run by Inductor" in svi.explain()
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -215,9 +218,9 @@ def test_auto_waits_for_a_slow_compiler():
     for _ in range(40):
         svi.step(Y)
     assert "long enough to pay" in svi.explain()
-    inductor = svi._router.current.step.compilation
-    assert not tiering.AUTO.compiles(1000, tiering.Work(200, 350, 1000), inductor)
-    assert tiering.AUTO.compiles(10**5, tiering.Work(200, 350, 1000), inductor)
+    compilation = svi._router.current.step.compilation
+    assert not tiering.AUTO.compiles(1000, tiering.Work(200, 350, 1000), compilation)
+    assert tiering.AUTO.compiles(10**5, tiering.Work(200, 350, 1000), compilation)
 
 
 def test_later_graphs_are_compiled_only_once_they_have_lasted():

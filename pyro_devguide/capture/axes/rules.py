@@ -26,7 +26,7 @@ _SIGNATURES = {
 _PADDINGS = ("constant_pad_nd", "reflection_pad", "replication_pad", "slice_scatter")
 
 
-class Mask(Reading):
+class BooleanIndex(Reading):
     """A boolean tensor. As an index it keeps the order of what it selects."""
 
 
@@ -135,7 +135,7 @@ def _indexed(classes: AxisClasses, source: Reading, indices: Sequence[Reading | 
             whole.append(rest.pop(0))
             continue
         places.add(len(whole))
-        if isinstance(index, Mask):
+        if isinstance(index, BooleanIndex):
             masked = [classes.joined(rest.pop(0), each) for each in index.dims]
             chosen.append([tuple(part for each in masked for part in each)])
         else:

@@ -27,6 +27,8 @@ _KEEP_A_RANGE = {"add", "sub", "_to_copy", "clone"}
 
 
 class _Part(NamedTuple):
+    """A stretch of a dimension that runs along one axis."""
+
     stride: int
     size: int
     axis: Axis
@@ -65,7 +67,7 @@ class AxisTracer(Interceptor):
         block = self._block(tensor)
         dims, picked = _window(block, tensor)
         picks = _merged([block.picks, {axis: (at, at) for axis, at in picked}])
-        kind = rules.Mask if tensor.dtype is torch.bool else Reading
+        kind = rules.BooleanIndex if tensor.dtype is torch.bool else Reading
         return kind(tuple(tensor.shape), dims, picks, block.sources, block.is_range)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,7 +11,7 @@ from torch._C._functorch import is_batchedtensor
 from torch.nn.functional import logsigmoid
 
 from pyro_devguide.capture.batch.inputs import Inputs
-from pyro_devguide.capture.batch.plan import Plan
+from pyro_devguide.capture.batch.plan import BatchPlan
 from pyro_devguide.capture.ir.builder import Builder
 from pyro_devguide.capture.ir.tape import Passes, Tape, Window
 from pyro_devguide.capture.record.operators import can_be_mapped
@@ -22,7 +22,10 @@ _PRODUCTS = {getattr(aten, n).default for n in ("mv", "mm", "bmm", "addmm", "add
 
 
 class Evaluation(NamedTuple):
-    """``changes`` pairs tensors with what they should hold from now on, if ``valid``."""
+    """What one run of a batched graph gives.
+
+    ``changes`` pairs tensors with what they should hold from now on, if ``valid``.
+    """
 
     outputs: list[Tensor]
     valid: Tensor
@@ -41,7 +44,7 @@ class BatchedGraph:
             pieces = [tape.writes[value] for value in inputs.members[i]]
             rest.append(builder.concat(pieces, inputs.values[i].shape))
         ends = [*outputs, *(window._replace(detached=True) for window in rest)]
-        self._plan = Plan(tape.nodes, ends, inputs.pools, passes, _invoke)
+        self._plan = BatchPlan(tape.nodes, ends, inputs.pools, passes, _invoke)
         self.size = self._plan.size
         varying = {node.op for node in tape.nodes if any(w.value.varies for w in node.operands)}
         self.can_be_mapped = all(map(can_be_mapped, varying))

@@ -28,7 +28,9 @@ class Bundle(NamedTuple):
 
 
 class Inputs:
-    """``tensors[i]`` holds ``values[i]`` once `load` has run.
+    """The tensors that a graph takes: data, parameters and noise, with small ones pooled.
+
+    ``tensors[i]`` holds ``values[i]`` once `load` has run.
 
     Tensors from outside are read live, so that changes made in place need no guard.
     """
@@ -201,7 +203,10 @@ class Inputs:
 
 
 class _Drawn(Mapping):
-    """It is split into draws only on demand, since most copies are never read."""
+    """A copy of one run's noise.
+
+    It is split into draws only on demand, since most copies are never read.
+    """
 
     def __init__(self, draws: Sequence[tuple], copies: Mapping[int, Tensor]) -> None:
         self._draws, self._copies = draws, copies

@@ -19,7 +19,7 @@ from pyro_devguide.capture.record.operators import BATCH_BY_THEMSELVES
 Instruction = Callable[[Results], Sequence[Any]]
 
 
-class Plan:
+class BatchPlan:
     """A function from input values to ``outputs``, which autograd and vmap can see through.
 
     ``pools`` maps an input to the smaller ones that lie end to end inside it. ``invoke`` calls an

@@ -74,7 +74,9 @@ def _part(path: Path, whole: Any) -> Any:
 
 
 class Probe:
-    """For the large items among ``watched`` that can be replaced on each of their ``routes``.
+    """A trial run's stand-ins for large arrays, which note the parts that it reads.
+
+    For the large items among ``watched`` that can be replaced on each of their ``routes``.
 
     ``arguments`` are routes that the caller replaces.
     """

@@ -287,7 +287,7 @@ class ReachableState:
                 self._slot(attribute, cell, "cell_contents", key, users)
         if not users:
             return
-        names = _names(code)
+        names = names_in(code)
         for key in sorted(names & function.__globals__.keys()):
             if function.__globals__[key] is not CONVERSIONS.get(key, MISSING):
                 self._slot(dict.get, function.__globals__, key, key, True)
@@ -335,7 +335,7 @@ def _is_our_record(item: Any) -> bool:
     return ours and dataclasses.is_dataclass(item) and item.__dataclass_params__.frozen  # type: ignore[union-attr]
 
 
-def _names(code: types.CodeType) -> set[str]:
+def names_in(code: types.CodeType) -> set[str]:
     """The global and attribute names that ``code`` and the functions inside it mention."""
     names: set[str] = set()
     pending = [code]
@@ -358,7 +358,7 @@ def library_names(kind: type) -> frozenset[str]:
                 function = getattr(member, "fget", None) or getattr(member, "__func__", member)
                 names.add(key)
                 if isinstance(function, types.FunctionType) and key not in spy.HOOKS:
-                    names |= _names(function.__code__)
+                    names |= names_in(function.__code__)
     if issubclass(kind, torch.nn.Module):
         names |= vars(torch.nn.Module()).keys()
     return frozenset(names)

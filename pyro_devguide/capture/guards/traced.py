@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 
 from pyro_devguide.capture.guards import spy
-from pyro_devguide.capture.guards.reachable import ReachableState, library_names
+from pyro_devguide.capture.guards.outside import Outside
+from pyro_devguide.capture.guards.reachable import ReachableState, library_names, names_in
 from pyro_devguide.capture.guards.watch import (
     MISSING,
     Gauge,
@@ -37,25 +38,6 @@ _WAKES = {  # These hand work to another thread.
     id(each.__code__)
     for each in (threading.Thread.start, threading.Semaphore.acquire, threading.Condition.notify)
 }
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
-_CLOSED = {  # Libraries whose results follow from their arguments, but for `_INPUT`.
-    *("torch", "pyro", "pyro_devguide", "numpy", "math", "builtins", "types", "typing", "abc"),
-    *("functools", "itertools", "operator", "_operator", "collections", "contextlib", "weakref"),
-    *("argparse", "dataclasses", "enum", "copy", "numbers", "logging", "warnings"),
-    "random",  # Its generators are watched.
-}
-_INPUT = {
-    "open",
-    "input",
-    "__import__",
-    "eval",
-    "exec",
-    "load",
-    "loadtxt",
-    "genfromtxt",
-    "fromfile",
-}
-_INPUT |= {"from_file", "memmap", "default_rng", "RandomState", "Random", "seed", "datetime64"}
 _LOOKUPS = {"__getattr__", "__setattr__", "__delattr__"}
 
 
@@ -77,7 +59,7 @@ class TracedState(ReachableState):
     """
 
     def __init__(self, opaque: tuple[type, ...] = (), most_visits: float = math.inf) -> None:
-        self._visits_left, self._is_outside = most_visits, False
+        self._visits_left, self.outside = most_visits, Outside()
         super().__init__({}, opaque)
         self._entered: dict[int, _Entered] = {}
         self._uncalled: dict[int, list[types.FunctionType]] = {}  # By the id of their code.
@@ -101,15 +83,15 @@ class TracedState(ReachableState):
             finally:
                 self._uncalled.clear()
                 self._listen_for_calls()
+                self.outside.close()
+        self.watched += self.outside.gauges
         for entered in self._entered.values():  # Setting an equal value leaves no other trace.
             for key in entered.written.keys() - entered.read:
                 if not (slot := self._place(entered, key, entered.written[key])).changed():
                     self.watched.append(slot)
 
-    @property
-    def reaches_outside(self) -> bool:
-        """Whether the user's code may have read what guards cannot: a file, say, or the clock."""
-        return self._is_outside or not self._mentioned.isdisjoint(_INPUT)
+    def hidden_state(self) -> str | None:
+        return super().hidden_state() or self.outside.obstacle
 
     def read_all_of(self, item: Any) -> None:
         """Within `tracing`, count all the attributes of ``item`` as read."""
@@ -203,11 +185,8 @@ class TracedState(ReachableState):
         super()._contents(item, name, users)
 
     def _visit(self, item: Any, name: str, users: bool) -> None:
-        if users and not self._is_outside:
-            is_module = isinstance(item, types.ModuleType)
-            named = item if isinstance(item, _CODE) else type(item)
-            origin = item.__name__ if is_module else getattr(named, "__module__", None)
-            self._is_outside = is_library(origin) and str(origin).partition(".")[0] not in _CLOSED
+        if users:
+            self.outside.reached(item)
         super()._visit(item, name, users)
 
     def _body(self, function: types.FunctionType, users: bool) -> None:
@@ -216,7 +195,12 @@ class TracedState(ReachableState):
             self._uncalled.setdefault(code, []).append(function)
             self._listen_for_calls()
         else:
-            super()._body(function, users)
+            self._follow_body(function, users)
+
+    def _follow_body(self, function: types.FunctionType, users: bool) -> None:
+        if users:
+            self.outside.mentioned(names_in(function.__code__))
+        super()._body(function, users)
 
     def _listen_for_calls(self) -> None:
         """Only while there is one to wait for, since it slows all Python code."""
@@ -232,7 +216,7 @@ class TracedState(ReachableState):
             for called in [code] if self._sees_calls else list(self._uncalled):
                 self._called.add(called)
                 for function in self._uncalled.pop(called):
-                    super()._body(function, True)
+                    self._follow_body(function, True)
             self._drain()
         self._listen_for_calls()
 
@@ -268,12 +252,16 @@ def _is_users(item: Any, key: str, frame: types.FrameType) -> bool:
 def guards_for(
     roots: Mapping[str, Any], run: Callable[[], object], gauge: Callable[[], Any]
 ) -> tuple[Guards, str | None]:
-    """Guards on ``gauge()`` and on what ``run`` reads from ``roots``, and any side effect there."""
+    """Guards on ``gauge()`` and on what ``run`` reads from ``roots``, and any side effect there.
+
+    If it returns False it has stopped early, and all that ``roots`` reach is guarded.
+    """
     state = TracedState()
     with state.tracing(roots):
-        run()
+        is_whole = run() is not False
     changed = [*(each for each in state.watched if each.changed()), *state.overwritten()]
     marks = (f"it changes {each.name}" for each in changed if each.users)
-    steady = [each for each in state.watched if not each.changed()]
+    watched = state.watched if is_whole else ReachableState(roots).watched
+    steady = [each for each in watched if not each.changed()]
     guards = Guards([*steady, Gauge(operator.call, gauge, gauge(), "a gauge", False)], [])
     return guards, state.hidden_state() or next(marks, None)

@@ -17,6 +17,7 @@ from pyro_devguide.capture.record.autograd import hooks_of, is_hooked
 MISSING = object()
 _TENSOR = "the memory, shape or requires_grad of a tensor"
 _FEW, _LARGE = 4, 64  # Entries. A larger dict is checked by its version tag, at a constant cost.
+MANY_LEAVES = 64  # Of those after them, neither the hooks nor the gradients are watched.
 _PLAIN = (numbers.Number, str, bytes, torch.dtype, torch.device, torch.Size)
 
 _requires_grad = attrgetter("requires_grad")
@@ -148,7 +149,9 @@ def _place(tensor: Tensor) -> tuple:
 def hook_gauges(leaves: Sequence[Tensor]) -> list[Gauge]:
     """For the first leaves only: with thousands, asking would cost more than the step."""
     name = "the hooks on a parameter"
-    reads = ((hooks_of if hooks_of(t) == (None, None) else is_hooked, t) for t in leaves[:_LARGE])
+    reads = (
+        (hooks_of if hooks_of(t) == (None, None) else is_hooked, t) for t in leaves[:MANY_LEAVES]
+    )
     return [Gauge(read, t, read(t), name, False) for read, t in reads]
 
 

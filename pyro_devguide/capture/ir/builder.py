@@ -12,12 +12,14 @@ from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Passes, Shape, 
 
 aten = torch.ops.aten
 
-Layout = tuple[Shape, torch.dtype, torch.device, Shape | None]  # The last is `Node.orders`'.
+ValueLayout = tuple[Shape, torch.dtype, torch.device, Shape | None]  # The last is `Node.orders`'.
 MANY_OPERANDS = 8  # More than this are read as one stack.
 _COMPARED_UP_TO = 32  # Elements; larger constants are rarely repeated.
 
 
 class Builder:
+    """The one way to add values, nodes and assumptions to a tape."""
+
     def __init__(self, tape: Tape, passes: Passes) -> None:
         self.tape, self.passes = tape, passes
         self._seen: dict[Any, Any] = {}
@@ -39,7 +41,7 @@ class Builder:
             return value
         return self._seen.setdefault((repr(copy.tolist()), copy.dtype, copy.device), value)
 
-    def node(self, node: Node, layouts: Sequence[Layout | None]) -> tuple[Value | None, ...]:
+    def node(self, node: Node, layouts: Sequence[ValueLayout | None]) -> tuple[Value | None, ...]:
         """Add ``node``, and return its outputs or those of an earlier equal."""
         if self.passes.merge and node.drawn is None:
             key = (id(node.op), node.args, node.kwargs, node.operands, *layouts)

@@ -22,7 +22,9 @@ _WORK, _STRIDED, _ENDS, _ACROSS_LANES = 3, 6, 4, 12
 
 
 class Arrangement(NamedTuple):
-    """``order`` lists dimensions as memory should have them, slowest first.
+    """The roles of a statement's dimensions in its loop nest.
+
+    ``order`` lists dimensions as memory should have them, slowest first.
 
     The first ``inner`` are looped over for each row. The others make up the rows, and vectors run
     along the last, which is ``merged`` from so many.

@@ -38,7 +38,9 @@ _COSTS = {"operand": 0, "literal": 0, "/": 4, "gather": 8} | VECTOR_FUNCTIONS | 
 
 
 class Expression:
-    """``op`` on ``args``: expressions, or else an operand's name or a literal's value.
+    """A typed formula for one element.
+
+    ``op`` on ``args``: expressions, or else an operand's name or a literal's value.
 
     Attributes:
         cost: About how many plain operations it takes.

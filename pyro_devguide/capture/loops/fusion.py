@@ -45,6 +45,8 @@ def fuse(*phases: Sequence[Statement | Node]) -> list[Kernel | Node]:
 
 
 class _Fusion:
+    """The kernels formed so far, as statements are added in order."""
+
     def __init__(self) -> None:
         self.units: list[tuple[int, Kernel | Node]] = []
         self._floor = self._last_large = 0

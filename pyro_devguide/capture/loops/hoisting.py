@@ -8,13 +8,15 @@ from pyro_devguide.capture.ir.tape import Node, Value
 from pyro_devguide.capture.loops.statements import Statement
 from pyro_devguide.capture.loops.writer import KEPT_ELEMENTS
 
-Step = Statement | Node
+Operation = Statement | Node
 
 _COSTLY = 10  # Plain operations. A cheaper term of large data costs less than comparing them.
 _LEAST_SAVING = 64  # Operations in a run, for which it is worth having a second list of kernels.
 
 
-def hoist(steps: Sequence[Step], varying: Container[Value]) -> tuple[list[Step], list[Step]]:
+def hoist(
+    steps: Sequence[Operation], varying: Container[Value]
+) -> tuple[list[Operation], list[Operation]]:
     """The steps to run once, and those to run each time. Each value is made by one of the lists."""
     steady = [step for step in steps if not any(value in varying for value in step.outputs)]
     wanted = {v for step in steady if _is_large(step) and _is_costly(step) for v in step.outputs}
@@ -38,12 +40,12 @@ def hoist(steps: Sequence[Step], varying: Container[Value]) -> tuple[list[Step],
     return once, [step for step in steps if step not in hoisted]
 
 
-def _is_large(step: Step) -> bool:
+def _is_large(step: Operation) -> bool:
     values = (*(window.value for window in step.operands), *filter(None, step.outputs))
     return any(value.size > KEPT_ELEMENTS for value in values)
 
 
-def _is_costly(step: Step) -> bool:
+def _is_costly(step: Operation) -> bool:
     return (
         isinstance(step, Node) or step.expression.op == "routine" or step.expression.cost >= _COSTLY
     )

@@ -16,16 +16,14 @@ from pyro_devguide.capture.loops.rules import aten, lowers
 from pyro_devguide.capture.loops.statements import fresh, positions
 from pyro_devguide.capture.loops.writer import Operand, Writer
 
-Type = torch.dtype
-
 
 @lowers(aten.clone.default, aten._to_copy.default)
-def _copy(out: Writer, dtype: Type, /, x: Window, **_: Any) -> Window:
+def _copy(out: Writer, dtype: torch.dtype, /, x: Window, **_: Any) -> Window:
     return x
 
 
 @lowers(aten.flip.default)
-def _flip(out: Writer, dtype: Type, /, x: Window, dims: Sequence[int]) -> Window:
+def _flip(out: Writer, dtype: torch.dtype, /, x: Window, dims: Sequence[int]) -> Window:
     strides, offset = list(x.strides), x.offset
     for d in dims if x.shape else ():
         offset, strides[d] = offset + (x.shape[d] - 1) * strides[d], -strides[d]
@@ -34,7 +32,7 @@ def _flip(out: Writer, dtype: Type, /, x: Window, dims: Sequence[int]) -> Window
 
 
 @lowers(aten.cat.default)
-def _cat(out: Writer, dtype: Type, /, pieces: Sequence[Window], dim: int = 0) -> Window:
+def _cat(out: Writer, dtype: torch.dtype, /, pieces: Sequence[Window], dim: int = 0) -> Window:
     pieces = [piece for piece in pieces if piece.size]
     shape = list(pieces[0].shape)
     shape[dim] = sum(piece.shape[dim] for piece in pieces)
@@ -46,7 +44,7 @@ def _cat(out: Writer, dtype: Type, /, pieces: Sequence[Window], dim: int = 0) ->
 
 
 @lowers(aten.stack.default)
-def _stack(out: Writer, dtype: Type, /, pieces: Sequence[Window], dim: int = 0) -> Window:
+def _stack(out: Writer, dtype: torch.dtype, /, pieces: Sequence[Window], dim: int = 0) -> Window:
     return _cat(out, dtype, [piece.unsqueeze(dim) for piece in pieces], dim)
 
 
@@ -56,7 +54,7 @@ def concat(pieces: Sequence[Tensor], shape: Shape) -> Tensor:
 
 
 @lowers(concat)
-def _concat(out: Writer, dtype: Type, /, pieces: Sequence[Window], shape: Shape) -> Window:
+def _concat(out: Writer, dtype: torch.dtype, /, pieces: Sequence[Window], shape: Shape) -> Window:
     result, start = fresh(tuple(shape), dtype), 0
     for piece in pieces:
         out.store(Window(result.value, piece.shape, row_major(piece.shape), start, False), piece)
@@ -64,7 +62,7 @@ def _concat(out: Writer, dtype: Type, /, pieces: Sequence[Window], shape: Shape)
     return result
 
 
-def _filled(out: Writer, shape: Sequence[int], dtype: Type, source: Operand) -> Window:
+def _filled(out: Writer, shape: Sequence[int], dtype: torch.dtype, source: Operand) -> Window:
     return out.store(out.room(tuple(shape), dtype), source)
 
 
@@ -74,7 +72,7 @@ def _overwrite(out: Writer, part: Window, source: Window) -> None:
 
 @lowers(aten.select_backward.default)
 def _select_gradient(
-    out: Writer, dtype: Type, /, g: Window, shape: Shape, dim: int, index: int
+    out: Writer, dtype: torch.dtype, /, g: Window, shape: Shape, dim: int, index: int
 ) -> Window:
     position, index = positions(tuple(shape), dim % len(shape)), index % shape[dim]
     here = out.map(
@@ -85,7 +83,7 @@ def _select_gradient(
 
 @lowers(aten.slice_backward.default)
 def _slice_gradient(
-    out: Writer, dtype: Type, /, g: Window, shape: Shape, dim: int, *bounds: int
+    out: Writer, dtype: torch.dtype, /, g: Window, shape: Shape, dim: int, *bounds: int
 ) -> Window:
     result, taken = _filled(out, shape, dtype, 0), range(shape[dim])[slice(*bounds)]
     _overwrite(out, result.narrow(dim, taken.start, len(taken), taken.step), g)
@@ -94,7 +92,7 @@ def _slice_gradient(
 
 @lowers(aten.diagonal_backward.default)
 def _diagonal_gradient(
-    out: Writer, dtype: Type, /, g: Window, shape: Shape, offset: int, *dims: int
+    out: Writer, dtype: torch.dtype, /, g: Window, shape: Shape, offset: int, *dims: int
 ) -> Window:
     result = _filled(out, shape, dtype, 0)
     _overwrite(out, result.diagonal(offset, *dims), g)
@@ -103,7 +101,13 @@ def _diagonal_gradient(
 
 @lowers(aten.diag_embed.default)
 def _diag_embed(
-    out: Writer, dtype: Type, /, x: Window, offset: int = 0, first: int = -2, second: int = -1
+    out: Writer,
+    dtype: torch.dtype,
+    /,
+    x: Window,
+    offset: int = 0,
+    first: int = -2,
+    second: int = -1,
 ) -> Window:
     shape, rank = list(x.shape[:-1]), len(x.shape) + 1
     for dim in sorted((first % rank, second % rank)):
@@ -113,7 +117,7 @@ def _diag_embed(
 
 @lowers(aten.constant_pad_nd.default)
 def _pad(
-    out: Writer, dtype: Type, /, x: Window, pads: Sequence[int], value: float = 0
+    out: Writer, dtype: torch.dtype, /, x: Window, pads: Sequence[int], value: float = 0
 ) -> Window | None:
     shape, starts = list(x.shape), {}
     for k, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), start=1):
@@ -133,7 +137,9 @@ def _masked(mask: Expression, x: Expression) -> Expression:
     return where(mask, x, 0)
 
 
-def triangle(upper: bool, out: Writer, dtype: Type, /, x: Window, diagonal: int = 0) -> Window:
+def triangle(
+    upper: bool, out: Writer, dtype: torch.dtype, /, x: Window, diagonal: int = 0
+) -> Window:
     def is_inside(row: Expression, column: Expression, diagonal: Expression) -> Expression:
         return column - row >= diagonal if upper else column - row <= diagonal
 
@@ -215,30 +221,39 @@ def _are_positions(indices: Sequence[Window | None]) -> bool:
 
 @lowers(aten.gather.default)
 def _gather(
-    out: Writer, dtype: Type, /, x: Window, dim: int, index: Window, **_: Any
+    out: Writer, dtype: torch.dtype, /, x: Window, dim: int, index: Window, **_: Any
 ) -> Window | None:
     return out.gather(*_along(out, x, dim, index)) if x.shape and index.shape else None
 
 
 @lowers(aten.index_select.default)
-def _index_select(out: Writer, dtype: Type, /, x: Window, dim: int, index: Window) -> Window | None:
+def _index_select(
+    out: Writer, dtype: torch.dtype, /, x: Window, dim: int, index: Window
+) -> Window | None:
     return out.gather(*_rows(out, x, dim, index)) if x.shape else None
 
 
 @lowers(aten.index.Tensor)
 def _index(
-    out: Writer, dtype: Type, /, x: Window, indices: Sequence[Window | None]
+    out: Writer, dtype: torch.dtype, /, x: Window, indices: Sequence[Window | None]
 ) -> Window | None:
     return out.gather(*_listed(out, x, indices, True)) if _are_positions(indices) else None
 
 
 @lowers(aten.embedding.default)
-def _embedding(out: Writer, dtype: Type, /, table: Window, index: Window, *_: Any) -> Window:
+def _embedding(out: Writer, dtype: torch.dtype, /, table: Window, index: Window, *_: Any) -> Window:
     return out.gather(*_listed(out, table, [index], False))
 
 
 def _scatter_along(
-    adds: bool, out: Writer, dtype: Type, /, x: Window, dim: int, index: Window, source: Operand
+    adds: bool,
+    out: Writer,
+    dtype: torch.dtype,
+    /,
+    x: Window,
+    dim: int,
+    index: Window,
+    source: Operand,
 ) -> Window | None:
     if not x.shape or not index.shape:
         return None
@@ -257,7 +272,7 @@ lowers(aten.scatter_add.default)(partial(_scatter_along, True))
 @lowers(aten.index_add.default)
 def _index_add(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
     dim: int,
@@ -275,7 +290,7 @@ def _index_add(
 @lowers(aten.index_put.default)
 def _index_put(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
     indices: Sequence[Window | None],

@@ -16,8 +16,6 @@ from pyro_devguide.capture.loops.statements import fresh
 from pyro_devguide.capture.loops.writer import KEPT_ELEMENTS, Writer
 from pyro_devguide.capture.runtime.symbols import torch_function
 
-Type = torch.dtype
-
 # In multiplications.
 _SMALL = 1 << 18  # With no BLAS, larger work is left to ATen.
 _TINY = 2048  # For one matrix. However many there are, calling BLAS for each would cost more.
@@ -29,14 +27,14 @@ def _times(a: Expression, b: Expression) -> Expression:
     return a * b
 
 
-def _blas(name: str, dtype: Type, *sides: int) -> int | None:
+def _blas(name: str, dtype: torch.dtype, *sides: int) -> int | None:
     """The address of a routine, if torch exports it."""
     if dtype not in REALS or max(sides) > _LARGEST_SIDE:
         return None
     return torch_function(f"{'s' if dtype is torch.float32 else 'd'}{name}_")
 
 
-def _routine(name: str, dtype: Type) -> str:
+def _routine(name: str, dtype: torch.dtype) -> str:
     return f"{name}_f{8 * dtype.itemsize}"
 
 
@@ -54,7 +52,7 @@ def _for_blas(out: Writer, x: Window) -> tuple[Window, int, int]:
 
 
 @lowers(aten.mm.default, aten.bmm.default)
-def _product(out: Writer, dtype: Type, /, a: Window, b: Window) -> Window | None:
+def _product(out: Writer, dtype: torch.dtype, /, a: Window, b: Window) -> Window | None:
     sides = rows, inner, columns = a.shape[-2], *b.shape[-2:]
     work = rows * inner * columns
     is_narrow = work <= _NARROW * max(sides) and (min(sides) == 1 or work <= KEPT_ELEMENTS)
@@ -69,7 +67,7 @@ def _product(out: Writer, dtype: Type, /, a: Window, b: Window) -> Window | None
     )
 
 
-def _large_product(out: Writer, dtype: Type, routine: int, a: Window, b: Window) -> Window:
+def _large_product(out: Writer, dtype: torch.dtype, routine: int, a: Window, b: Window) -> Window:
     rows, (inner, columns) = a.shape[-2], b.shape[-2:]
     if rows == 1 and columns > 1:
         return _transposed(_large_product(out, dtype, routine, _transposed(b), _transposed(a)))
@@ -85,20 +83,20 @@ def _large_product(out: Writer, dtype: Type, routine: int, a: Window, b: Window)
 
 
 @lowers(aten.mv.default)
-def _matrix_vector(out: Writer, dtype: Type, /, a: Window, b: Window) -> Window | None:
+def _matrix_vector(out: Writer, dtype: torch.dtype, /, a: Window, b: Window) -> Window | None:
     column = _product(out, dtype, a, b.unsqueeze(-1))
     return column and column.without([1])
 
 
 @lowers(aten.dot.default)
-def _dot(out: Writer, dtype: Type, /, a: Window, b: Window) -> Window:
+def _dot(out: Writer, dtype: torch.dtype, /, a: Window, b: Window) -> Window:
     return out.reduce("+", [0], _times, dtype, a=a, b=b).without([0])
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
 def _biased_product(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     bias: Window,
     a: Window,
@@ -113,7 +111,7 @@ def _biased_product(
     )
 
 
-def _is_small(dtype: Type, size: int, elements: int) -> bool:
+def _is_small(dtype: torch.dtype, size: int, elements: int) -> bool:
     return dtype in REALS and (size**3 <= _TINY or size * elements <= _SMALL)
 
 
@@ -125,7 +123,7 @@ def _transposed(x: Window) -> Window:
 @lowers(aten.linalg_solve_triangular.default)
 def _solve(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     a: Window,
     b: Window,
@@ -154,7 +152,7 @@ def _solve(
 
 @lowers(aten.linalg_cholesky_ex.default)
 def _cholesky(
-    out: Writer, dtype: Type, /, a: Window, upper: bool = False, check_errors: bool = False
+    out: Writer, dtype: torch.dtype, /, a: Window, upper: bool = False, check_errors: bool = False
 ) -> list[Window] | None:
     size = a.shape[-1]
     routine = _blas("potrf", dtype, size) if size**3 > 6 * _TINY else None

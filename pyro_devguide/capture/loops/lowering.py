@@ -14,7 +14,7 @@ from pyro_devguide.capture.ir.tape import CONCAT, OPERAND, Node, Tape, Value, Wi
 from pyro_devguide.capture.loops import indexing, linalg, pointwise, reductions  # noqa: F401
 from pyro_devguide.capture.loops.arrangement import LONG
 from pyro_devguide.capture.loops.expressions import REALS
-from pyro_devguide.capture.loops.hoisting import Step, hoist
+from pyro_devguide.capture.loops.hoisting import Operation, hoist
 from pyro_devguide.capture.loops.rules import RULES, aten, lowers
 from pyro_devguide.capture.loops.statements import NATIVE_TYPES, fresh, seen_through
 from pyro_devguide.capture.loops.writer import Writer
@@ -25,14 +25,16 @@ _ARITHMETIC = {aten.neg.default, *(op.Tensor for op in (aten.add, aten.sub, aten
 
 
 class Lowered(NamedTuple):
-    """``steps`` fill ``outputs``, and may fail. Only then do ``writes`` change the inputs.
+    """A tape as array statements and calls to ATen.
+
+    ``steps`` fill ``outputs``, and may fail. Only then do ``writes`` change the inputs.
 
     They use the results of the ``prologue``, which depends on no input that varies.
     """
 
-    prologue: list[Step]
-    steps: list[Step]
-    writes: list[Step]
+    prologue: list[Operation]
+    steps: list[Operation]
+    writes: list[Operation]
     outputs: list[Value]
     callees: dict[Value, Any]
 
@@ -109,7 +111,7 @@ def _call(out: Writer, dtype: torch.dtype, /, points: Window, key: int) -> Windo
     return results
 
 
-def _needed(steps: Sequence[Step], roots: Iterable[Value]) -> list[Step]:
+def _needed(steps: Sequence[Operation], roots: Iterable[Value]) -> list[Operation]:
     needed, kept = set(roots), []
     for step in reversed(steps):
         if not needed.isdisjoint(step.outputs):

@@ -35,7 +35,7 @@ from pyro_devguide.capture.loops.expressions import (
 from pyro_devguide.capture.loops.statements import CPU
 from pyro_devguide.capture.loops.writer import Writer
 
-Arguments = Mapping[str, Any]
+NamedArguments = Mapping[str, Any]
 
 _LONGEST_SCALAR_LOOP = 4096  # Past this, ATen's vector functions beat a call for each lane.
 _SLOW = {name for name, cost in SCALAR_FUNCTIONS.items() if cost > 100} | {"polygamma"}
@@ -44,7 +44,7 @@ _SLOW = {name for name, cost in SCALAR_FUNCTIONS.items() if cost > 100} | {"poly
 class Choice(NamedTuple):
     """Picks a formula by a call's arguments. None leaves that call to ATen."""
 
-    of: Callable[[Arguments], Formula | None]
+    of: Callable[[NamedArguments], Formula | None]
 
 
 def _number(operand: Any) -> Any:
@@ -71,12 +71,12 @@ _POWERS: dict[Any, Formula] = {
 }
 
 
-def _power(a: Arguments) -> Formula:
+def _power(a: NamedArguments) -> Formula:
     known = None if isinstance(a["exponent"], Window) else _POWERS.get(a["exponent"])
     return known or (lambda self, exponent: function("pow", self, exponent))
 
 
-def _clamp(a: Arguments) -> Formula:
+def _clamp(a: NamedArguments) -> Formula:
     if a.get("max") is None:
         return lambda self, min: maximum(self, min)
     if a.get("min") is None:
@@ -89,7 +89,7 @@ def _by_positive_number(formula: Formula) -> Choice:
     return Choice(lambda a: formula if (_number(a["other"]) or 0) > 0 else None)
 
 
-def _remainder(a: Arguments) -> Formula | None:
+def _remainder(a: NamedArguments) -> Formula | None:
     def general(self: Expression, other: Expression) -> Expression:
         rest = function("fmod", self, other)
         return where(unequal(rest, 0) & ((rest < 0) ^ (other < 0)), rest + other, rest)

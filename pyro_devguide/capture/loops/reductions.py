@@ -25,11 +25,10 @@ from pyro_devguide.capture.loops.rules import RULES, aten, lowers
 from pyro_devguide.capture.loops.statements import Combine, fresh, positions
 from pyro_devguide.capture.loops.writer import Writer, identity
 
-Dims = int | Sequence[int] | None
-Type = torch.dtype
+ReducedDims = int | Sequence[int] | None
 
 
-def _dims(x: Window, dim: Dims) -> list[int]:
+def _dims(x: Window, dim: ReducedDims) -> list[int]:
     """No dimensions at all mean every one."""
     given = [dim] if isinstance(dim, int) else dim
     return [d % len(x.shape) for d in given] if given and x.shape else [*range(len(x.shape))]
@@ -42,10 +41,10 @@ def _shaped(result: Window, dims: Sequence[int], keepdim: bool) -> Window:
 def _fold(
     combine: Combine,
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     keepdim: bool = False,
     **_: Any,
 ) -> Window | None:
@@ -67,7 +66,13 @@ lowers(aten.any.default, aten.any.dim, aten.any.dims)(partial(_fold, "|"))
 
 @lowers(aten.mean.default, aten.mean.dim)
 def _mean(
-    out: Writer, dtype: Type, /, x: Window, dim: Dims = None, keepdim: bool = False, **_: Any
+    out: Writer,
+    dtype: torch.dtype,
+    /,
+    x: Window,
+    dim: ReducedDims = None,
+    keepdim: bool = False,
+    **_: Any,
 ) -> Window:
     dims = _dims(x, dim)
     total = out.reduce("+", dims, identity, dtype, x=x)
@@ -80,10 +85,10 @@ def _mean(
 @lowers(aten.var.correction)
 def _variance(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     correction: float | None = None,
     keepdim: bool = False,
 ) -> Window:
@@ -96,18 +101,18 @@ def _variance(
 
 
 @lowers(aten.std.correction)
-def _deviation(out: Writer, dtype: Type, /, *args: Any, **kwargs: Any) -> Window:
+def _deviation(out: Writer, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Window:
     return out.map(lambda x: sqrt(x), dtype, x=_variance(out, dtype, *args, **kwargs))
 
 
 @lowers(aten.linalg_vector_norm.default)
 def _norm(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
     order: float = 2,
-    dim: Dims = None,
+    dim: ReducedDims = None,
     keepdim: bool = False,
     **_: Any,
 ) -> Window | None:
@@ -121,7 +126,13 @@ def _norm(
 
 
 def _extreme(
-    which: Combine, out: Writer, _: Type, /, x: Window, dim: Dims = None, keepdim: bool = False
+    which: Combine,
+    out: Writer,
+    _: torch.dtype,
+    /,
+    x: Window,
+    dim: ReducedDims = None,
+    keepdim: bool = False,
 ) -> Window:
     dims, dtype = _dims(x, dim), x.value.dtype
     if dtype is torch.bool:
@@ -138,7 +149,7 @@ def _extreme(
 
 
 def _extreme_and_index(
-    which: Combine, out: Writer, dtype: Type, /, x: Window, dim: int, keepdim: bool = False
+    which: Combine, out: Writer, dtype: torch.dtype, /, x: Window, dim: int, keepdim: bool = False
 ) -> list[Window] | None:
     if not x.shape:
         return None
@@ -166,7 +177,7 @@ def first_where(out: Writer, flags: Window, dim: int) -> Window:
 def _index_of(
     which: Combine,
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
     dim: int | None = None,
@@ -187,7 +198,7 @@ lowers(aten.argmin.default)(partial(_index_of, "min"))
 
 
 def _exponentials(
-    out: Writer, dtype: Type, x: Window, dims: Sequence[int], top: Window
+    out: Writer, dtype: torch.dtype, x: Window, dims: Sequence[int], top: Window
 ) -> tuple[Window, Window, Window]:
     """``x - top``, its exponentials, and their sums."""
     shifted = out.map(lambda x, top: x - top, dtype, x=x, top=top)
@@ -196,7 +207,9 @@ def _exponentials(
 
 
 @lowers(aten.logsumexp.default)
-def _logsumexp(out: Writer, dtype: Type, /, x: Window, dim: Dims, keepdim: bool = False) -> Window:
+def _logsumexp(
+    out: Writer, dtype: torch.dtype, /, x: Window, dim: ReducedDims, keepdim: bool = False
+) -> Window:
     dims = _dims(x, dim)
     top = out.reduce("max", dims, identity, dtype, x=x)
     top = out.map(lambda top: where(is_infinite(top), 0, top), dtype, top=top)
@@ -213,7 +226,7 @@ def _note_shares(out: Writer, x: Window, log_total: Window, terms: Window, total
 
 
 @lowers(aten._softmax.default)
-def _softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
+def _softmax(out: Writer, dtype: torch.dtype, /, x: Window, dim: int, widens: bool) -> Window:
     dims = _dims(x, dim)
     _, terms, total = _exponentials(
         out, dtype, x, dims, out.reduce("max", dims, identity, dtype, x=x)
@@ -222,7 +235,7 @@ def _softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> 
 
 
 @lowers(aten._log_softmax.default)
-def _log_softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool) -> Window:
+def _log_softmax(out: Writer, dtype: torch.dtype, /, x: Window, dim: int, widens: bool) -> Window:
     dims = _dims(x, dim)
     top = out.reduce("max", dims, identity, dtype, x=x)
     x, terms, total = _exponentials(out, dtype, x, dims, top)
@@ -233,7 +246,7 @@ def _log_softmax(out: Writer, dtype: Type, /, x: Window, dim: int, widens: bool)
 
 @lowers(aten._softmax_backward_data.default)
 def _softmax_gradient(
-    out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
+    out: Writer, dtype: torch.dtype, /, g: Window, y: Window, dim: int, _: torch.dtype
 ) -> Window:
     total = out.reduce("+", _dims(y, dim), lambda g, y: g * y, dtype, g=g, y=y)
     return out.map(lambda y, g, total: y * (g - total), dtype, y=y, g=g, total=total)
@@ -241,7 +254,7 @@ def _softmax_gradient(
 
 @lowers(aten._log_softmax_backward_data.default)
 def _log_softmax_gradient(
-    out: Writer, dtype: Type, /, g: Window, y: Window, dim: int, _: Type
+    out: Writer, dtype: torch.dtype, /, g: Window, y: Window, dim: int, _: torch.dtype
 ) -> Window:
     total = out.reduce("+", _dims(y, dim), identity, dtype, x=g)
     shares = out.map(lambda y: exp(y), dtype, y=y)
@@ -249,14 +262,14 @@ def _log_softmax_gradient(
 
 
 @lowers(aten.log_sigmoid_forward.default)
-def _log_sigmoid(out: Writer, dtype: Type, /, x: Window) -> list[Window]:
+def _log_sigmoid(out: Writer, dtype: torch.dtype, /, x: Window) -> list[Window]:
     return [out.map(log_sigmoid, dtype, x=x), out.map(lambda x: exp(-abs(x)), dtype, x=x)]
 
 
 @lowers(aten.binary_cross_entropy_with_logits.default)
 def _cross_entropy(
     out: Writer,
-    dtype: Type,
+    dtype: torch.dtype,
     /,
     x: Window,
     y: Window,
@@ -272,7 +285,7 @@ def _cross_entropy(
 
 
 def _cumulative(
-    combine: Combine, out: Writer, dtype: Type, /, x: Window, dim: int, **_: Any
+    combine: Combine, out: Writer, dtype: torch.dtype, /, x: Window, dim: int, **_: Any
 ) -> Window:
     if not x.shape or (size := x.shape[dim]) == 1:
         return x

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 aten = torch.ops.aten
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+LoweringRule = TypeVar("LoweringRule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
 """Each is called as ``rule(writer, dtype, *args, **kwargs)``, with the operator's own arguments
@@ -16,8 +16,8 @@ and windows for tensors; ``dtype`` is that of the first result. It returns a win
 result, or None to leave the call to ATen."""
 
 
-def lowers(*operators: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def lowers(*operators: Any) -> Callable[[LoweringRule], LoweringRule]:
+    def register(rule: LoweringRule) -> LoweringRule:
         RULES.update(dict.fromkeys(operators, rule))
         return rule
 

@@ -41,7 +41,7 @@ class Chunks(NamedTuple):
     number: int
 
 
-class Schedule(NamedTuple):
+class LoopSchedule(NamedTuple):
     """A loop over ``rows``, ``lanes`` at a time, around some passes.
 
     Attributes:
@@ -71,7 +71,7 @@ class Schedule(NamedTuple):
 
 def schedules(
     units: Sequence[Kernel | Node], shared: Collection[Value], vector_bytes: int
-) -> Iterator[Schedule | Node]:
+) -> Iterator[LoopSchedule | Node]:
     """``shared`` are the inputs and outputs."""
     stored = set(shared)
     for unit in units:
@@ -90,12 +90,12 @@ def reduction_of(statement: Statement) -> Reduction:
     return "within a row" if all(strides) else "across rows" if strides[-1] else "across lanes"
 
 
-def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Schedule:
+def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> LoopSchedule:
     rows, statements = kernel.rows, kernel.statements
     passes, arrays = _passes(statements, math.prod(rows))
     if not rows or statements[0].is_sequential:
         work = sum(statement.target.size for statement in statements)
-        return Schedule(
+        return LoopSchedule(
             rows, 1, 0, passes, arrays, stored, False, False, 1, work >= _HOT, work, None
         )
     width = max(4, *(statement.expression.width for statement in statements))
@@ -109,7 +109,7 @@ def _schedule(kernel: Kernel, stored: Container[Value], vector_bytes: int) -> Sc
     for statement in statements:
         read.update(window.value for window in statement.reads.values())
         in_place |= statement.target.value in read
-    return Schedule(
+    return LoopSchedule(
         rows,
         vector_bytes // width if is_vector else 1,
         width,

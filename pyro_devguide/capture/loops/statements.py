@@ -19,7 +19,7 @@ POSITION = Value((), torch.int64, CPU)
 """Needs no memory: each of its elements is its own offset."""
 
 Combine = Literal["+", "*", "&", "|", "max", "min"]
-Kind = Literal["fill", "overwrite", "update", "require"]
+Effect = Literal["fill", "overwrite", "update", "require"]
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,7 @@ class Statement:
     reads: Mapping[str, Window]
     addressed: Mapping[str, Window] = field(default_factory=dict)
     combine: Combine | None = None
-    kind: Kind = "fill"
+    kind: Effect = "fill"
     inner: int = 0
 
     @property

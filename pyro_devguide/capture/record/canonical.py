@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.ir.builder import Builder, Layout
+from pyro_devguide.capture.ir.builder import Builder, ValueLayout
 from pyro_devguide.capture.ir.tape import OPERAND, Node, Value, Window
 from pyro_devguide.capture.record import operators
 from pyro_devguide.capture.record.memory import Memory, span
@@ -68,7 +68,7 @@ def without_masks(recorder: AbstractContextManager, op: Any, args: tuple) -> tup
 
 
 def as_concat(
-    builder: Builder, node: Node, layouts: Sequence[Layout | None]
+    builder: Builder, node: Node, layouts: Sequence[ValueLayout | None]
 ) -> Sequence[Value | None]:
     """Add a node of many operands. A ``stack`` or ``cat`` is rewritten to read whole batches."""
     if node.op not in (aten.stack.default, aten.cat.default) or not builder.passes.batch:

@@ -22,7 +22,10 @@ aten = torch.ops.aten
 
 
 class Domain(NamedTuple):
-    """``operand`` counts among the tensors of a call. Both bounds are allowed."""
+    """The range within which an operator accepts one of its operands.
+
+    ``operand`` counts among the tensors of a call. Both bounds are allowed.
+    """
 
     operand: int
     low: float

@@ -38,6 +38,8 @@ def running(recorder: Recorder) -> Iterator[None]:
 
 
 class _Escapes(TorchFunctionMode):
+    """The function mode that shows the recorder what the dispatcher would not."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder

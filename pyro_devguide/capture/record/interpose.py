@@ -14,6 +14,8 @@ Hook = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 
 class _Stack(NamedTuple):
+    """One of torch's two stacks of modes."""
+
     modes: Callable[[], list[Any]]
     pop: Callable[[], Any]
     push: Callable[[Any], None]
@@ -35,6 +37,8 @@ else:
     AVAILABLE = True
 
     class _OperatorMode(dispatch.TorchDispatchMode):
+        """A dispatch mode that hands each call to a hook."""
+
         def __init__(self, hook: Hook) -> None:
             super().__init__()
             self.hook = hook
@@ -48,6 +52,8 @@ else:
 
 
 class _FunctionMode(overrides.TorchFunctionMode):
+    """A function mode that hands each call to a hook."""
+
     def __init__(self, hook: Hook) -> None:
         self.hook = hook
 

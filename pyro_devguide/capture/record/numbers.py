@@ -33,7 +33,10 @@ def dtype_for(number: Any, device: torch.device) -> torch.dtype:
 
 
 class FollowedNumber:
-    """It is no subclass of ``float``, whose value C code would read unseen."""
+    """A stand-in for a Python number, which mirrors its arithmetic on a tensor.
+
+    It is no subclass of ``float``, whose value C code would read unseen.
+    """
 
     __slots__ = ("number", "tensor")
     __array_ufunc__ = None  # So that NumPy's scalars defer to the operators below.

@@ -14,7 +14,9 @@ from pyro_devguide.capture.record import domains, noise
 aten = torch.ops.aten
 
 
-class Kind(enum.IntEnum):
+class OperatorKind(enum.IntEnum):
+    """How the recorder treats an operator."""
+
     PURE = enum.auto()  # Its result follows from its arguments: it may be merged and folded.
     VIEW = enum.auto()
     FRESH = enum.auto()  # Wraps Python numbers or an array in a tensor.
@@ -28,14 +30,16 @@ class Kind(enum.IntEnum):
 
 
 _NAMED = {
-    Kind.FILL: "empty empty_like empty_strided empty_permuted new_empty new_empty_strided zeros "
-    "zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor",
-    Kind.FRESH: "lift_fresh",
-    Kind.VIEW: "_unsafe_view unsafe_split unsafe_split_with_sizes",
-    Kind.READ: "_local_scalar_dense is_nonzero equal allclose _linalg_check_errors _assert_async",
-    Kind.IGNORED: "is_same_size is_coalesced _nnz sparse_dim dense_dim record_stream is_pinned "
-    "_has_same_storage_numel _assert_tensor_metadata _fused_sdp_choice "
-    "promote_types result_type can_cast",
+    OperatorKind.FILL: "empty empty_like empty_strided empty_permuted new_empty "
+    "new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full "
+    "scalar_tensor",
+    OperatorKind.FRESH: "lift_fresh",
+    OperatorKind.VIEW: "_unsafe_view unsafe_split unsafe_split_with_sizes",
+    OperatorKind.READ: "_local_scalar_dense is_nonzero equal allclose _linalg_check_errors "
+    "_assert_async",
+    OperatorKind.IGNORED: "is_same_size is_coalesced _nnz sparse_dim dense_dim record_stream "
+    "is_pinned _has_same_storage_numel _assert_tensor_metadata _fused_sdp_choice promote_types "
+    "result_type can_cast",
 }
 _KIND_BY_NAME = {name: kind for kind, names in _NAMED.items() for name in names.split()}
 _TRUSTED_NAMESPACES = {"aten", "prims", "pyro_devguide"}
@@ -94,7 +98,7 @@ BATCH_BY_THEMSELVES = {
 class Traits(NamedTuple):
     """All that the recorder asks about an operator, found with one lookup."""
 
-    kind: Kind
+    kind: OperatorKind
     synonym: Any
     tensor_overload: Any
     domains: Any  # See `domains.rule_for`.
@@ -117,33 +121,33 @@ def traits(op: Any) -> Traits:
     return _traits[id(op)]
 
 
-def _kind(op: Any) -> Kind:
+def _kind(op: Any) -> OperatorKind:
     name, tags = op._opname, {tag.name for tag in op.tags}
     if op.namespace in ("profiler", "prim") or name.startswith("sym_"):
-        return Kind.IGNORED
+        return OperatorKind.IGNORED
     if op.namespace not in _TRUSTED_NAMESPACES:
         raise Uncapturable(f"the operator {op} is not known to be free of side effects")
     if name in _KIND_BY_NAME:
         return _KIND_BY_NAME[name]
     if op in noise.LAWS:
-        return Kind.NOISE
+        return OperatorKind.NOISE
     if op._schema.is_mutable:
         if "inplace_view" in tags and name not in ("resize_", "resize_as_", "set_"):
-            return Kind.VIEW
+            return OperatorKind.VIEW
         if "nondeterministic_seeded" not in tags and out_of_place(op) is not None:
-            return Kind.IN_PLACE
+            return OperatorKind.IN_PLACE
         raise Uncapturable(f"the operator {op} changes its arguments in a way that is not recorded")
     if op.is_view:
-        return Kind.VIEW
+        return OperatorKind.VIEW
     if "nondeterministic_seeded" in tags or any(
         a.name == "generator" for a in op._schema.arguments
     ):
-        return Kind.DRAW
+        return OperatorKind.DRAW
     if "data_dependent_output" in tags:
         raise Uncapturable(f"the operator {op} hands a tensor's value to Python")
     if "dynamic_output_shape" in tags and op is not aten.index.Tensor:
-        return Kind.SIZED_BY_VALUE
-    return Kind.PURE
+        return OperatorKind.SIZED_BY_VALUE
+    return OperatorKind.PURE
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_devguide.capture.ir.builder import MANY_OPERANDS, Builder, Layout
+from pyro_devguide.capture.ir.builder import MANY_OPERANDS, Builder, ValueLayout
 from pyro_devguide.capture.ir.tape import (
     OPERAND,
     Input,
@@ -27,7 +27,7 @@ from pyro_devguide.capture.ir.tape import (
 )
 from pyro_devguide.capture.record import canonical, domains, frames, noise, operators, streams
 from pyro_devguide.capture.record.memory import Memory, memory_order, storage_address
-from pyro_devguide.capture.record.operators import Kind
+from pyro_devguide.capture.record.operators import OperatorKind
 from pyro_devguide.capture.strict import excuse
 
 aten = torch.ops.aten
@@ -36,7 +36,9 @@ Finish = Callable[[Any], object]  # Takes the operator's result.
 
 
 class Recorder(noise.Interceptor):
-    """Each ``_on_*`` method looks at a call before it runs and returns what to do after.
+    """The dispatch mode that writes a run's operators on a tape.
+
+    Each ``_on_*`` method looks at a call before it runs and returns what to do after.
 
     ``failure`` says why the tape is useless, if it is. ``hides_gradients`` is set when
     differentiating the tape would not give autograd's answer, as with a custom backward.
@@ -58,7 +60,7 @@ class Recorder(noise.Interceptor):
         self._closed, self._lenient, self._forking = closed, lenient, forking
         self._integers_read: dict[int, Window] = {}
         self._seeding = noise.SeedingWatch()
-        self._handlers = {kind: getattr(self, f"_on_{kind.name.lower()}") for kind in Kind}
+        self._handlers = {kind: getattr(self, f"_on_{kind.name.lower()}") for kind in OperatorKind}
 
     def finish(self, outputs: Sequence[Tensor]) -> Tape:
         """Close the tape, or raise what spoiled it."""
@@ -96,14 +98,14 @@ class Recorder(noise.Interceptor):
         ):
             return result
         with torch._C.DisableTorchFunction():
-            if self._lenient and traits.kind is Kind.READ and _is_check(op, args[0]):
+            if self._lenient and traits.kind is OperatorKind.READ and _is_check(op, args[0]):
                 self.attempt(lambda: self.builder.assume(self.memory.read(args[0])))
                 return True
             finish = self.attempt(self._begin, traits.kind, op, args, kwargs)
             try:
                 if traits.domains and not self._closed:
                     domains.check(op, args)
-                if traits.kind in (Kind.NOISE, Kind.DRAW):
+                if traits.kind in (OperatorKind.NOISE, OperatorKind.DRAW):
                     result = self._seeding.draw(op, args, kwargs)
                 else:
                     result = op(*args, **kwargs)
@@ -134,7 +136,7 @@ class Recorder(noise.Interceptor):
         if self._forking and read.is_integer and not window.shape:
             self._integers_read[int(read.value)] = window._replace(detached=True)
 
-    def _begin(self, kind: Kind, op: Any, args: tuple, kwargs: dict) -> Finish | None:
+    def _begin(self, kind: OperatorKind, op: Any, args: tuple, kwargs: dict) -> Finish | None:
         self.tape.calls += 1
         if kwargs and kwargs.get("generator") is not None:
             raise Uncapturable("it draws from a torch.Generator of its own")
@@ -348,7 +350,7 @@ def _folded(node: Node, result: Tensor) -> Tensor:
     return result[(0,) * result.dim()] if uniform else _ordered(result)
 
 
-def _layout(tensor: Tensor | None) -> Layout | None:
+def _layout(tensor: Tensor | None) -> ValueLayout | None:
     if tensor is None:
         return None
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:

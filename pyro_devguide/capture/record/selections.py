@@ -35,7 +35,7 @@ _NEUTRAL |= {"median": math.nan, "var": 0, "std": 0}
 _NEED_A_ROW = {"max", "amax", "min", "amin", "median"}
 
 
-class Mask(NamedTuple):
+class RowMask(NamedTuple):
     """A flat copy of the ``given`` tensor, as that was at one ``version``."""
 
     flags: Tensor
@@ -46,7 +46,7 @@ class Mask(NamedTuple):
 class Selection:
     """The entries of ``rows`` along ``axis``, which counts from the right, where ``mask`` holds."""
 
-    def __init__(self, rows: Tensor, mask: Mask, axis: int) -> None:
+    def __init__(self, rows: Tensor, mask: RowMask, axis: int) -> None:
         self.rows, self.mask, self.axis = rows, mask, axis
         self._selected: Tensor | None = None
 
@@ -136,7 +136,7 @@ def _select(tensor: Any, index: Any) -> Selection | None:
     if tensor.shape[start : start + mask.dim()] != mask.shape or mask.device != tensor.device:
         return None
     rows = tensor.flatten(start, start + mask.dim() - 1).clone()
-    copy = Mask(mask.flatten().clone(), mask, mask._version)
+    copy = RowMask(mask.flatten().clone(), mask, mask._version)
     selection = Selection(rows, copy, start - rows.dim())
     selection.rows = selection.gated(rows)
     return selection

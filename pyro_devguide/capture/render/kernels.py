@@ -15,9 +15,9 @@ import torch
 
 from pyro_devguide.capture.ir.tape import Shape, Value, Window, row_major
 from pyro_devguide.capture.loops.expressions import SLOW_FUNCTIONS, Expression
-from pyro_devguide.capture.loops.schedule import Pass, Schedule, reduction_of
+from pyro_devguide.capture.loops.schedule import LoopSchedule, Pass, reduction_of
 from pyro_devguide.capture.loops.statements import CPU, POSITION, Statement
-from pyro_devguide.capture.render.operands import Operands, sum_of
+from pyro_devguide.capture.render.operands import KernelOperands, sum_of
 from pyro_devguide.capture.render.terms import SCALAR, Dialect
 
 _UNROLLED, _LONGEST_STAGED = 4, 64  # Turns of a pass.
@@ -39,18 +39,18 @@ class Function(NamedTuple):
     threaded: bool
 
 
-def render(schedule: Schedule) -> Function:
+def render(schedule: LoopSchedule) -> Function:
     return _Printer(schedule).function()
 
 
 class _Printer:
     """Collects the lines of one function. Loops over rows count ``i0``, ...; passes ``k0``, ...."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: LoopSchedule) -> None:
         self._schedule = schedule
         self._c = Dialect(schedule.lanes, schedule.width, schedule.is_hot)
         self._rows, self._last = schedule.rows, f"i{len(schedule.rows) - 1}"
-        self._table = Operands(schedule.lanes)
+        self._table = KernelOperands(schedule.lanes)
         self._first: list[str] = []  # These run once, before and after all the chunks.
         self._final: list[str] = []
         self._outside: list[list[str]] = [[] for _ in schedule.rows]  # Before each loop.

@@ -11,7 +11,7 @@ from pyro_devguide.capture.render.terms import C_TYPES
 _LARGEST_LITERAL = 16
 
 
-class Operands:
+class KernelOperands:
     """The names of one kernel's ``addresses`` and ``integers``, in the order of their first use."""
 
     def __init__(self, lanes: int) -> None:

@@ -21,6 +21,8 @@ class Unavailable(Exception):
 
 
 class Backend(ABC):
+    """A way of running a flat graph."""
+
     name: str
     description: str  # It completes "Steps are captured and ...".
     no_cuda_graph: str | None = None  # On an accelerator, why a run is not a single launch.

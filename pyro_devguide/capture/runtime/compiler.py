@@ -41,7 +41,10 @@ class BuildError(Exception):
 
 
 class Compiler(NamedTuple):
-    """``macros`` are those that it predefines, which give its version and the CPU's features."""
+    """A C compiler that has answered, with the flags to give it.
+
+    ``macros`` are those that it predefines, which give its version and the CPU's features.
+    """
 
     program: tuple[str, ...]
     flags: tuple[str, ...]

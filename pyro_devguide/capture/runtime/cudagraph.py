@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_devguide.capture.collector import collector_paused
 from pyro_devguide.capture.runtime.base import Backend, Unavailable
-from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.flat_graph import FlatGraph
 from pyro_devguide.capture.runtime.uploads import has_graphs
 from pyro_devguide.errors import first_line
 from pyro_devguide.rng import borrowed_generators
@@ -31,7 +31,7 @@ _WAITING = {"cholesky", "cholesky_solve", "cholesky_inverse", "histc", "mode", "
 _WAITING |= {"masked_fill.Tensor", "index_fill.int_Tensor"}  # They read their value with item().
 
 
-def obstacle(program: Program) -> str | None:
+def obstacle(program: FlatGraph) -> str | None:
     """A CUDA graph holds work on one device, and nothing that waits for the host."""
     if len(program.devices) > 1:
         return f"the work is spread over {' and '.join(sorted(map(str, program.devices)))}"
@@ -62,7 +62,7 @@ class CudaGraph(Backend):
     If a capture fails, ``inner`` runs by itself from then on.
     """
 
-    def __init__(self, inner: Backend, program: Program) -> None:
+    def __init__(self, inner: Backend, program: FlatGraph) -> None:
         if reason := obstacle(program):
             raise Unavailable(reason)
         self.name, self.description = "cuda-graph", f"{inner.description}, in a CUDA graph"

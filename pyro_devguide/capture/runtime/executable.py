@@ -21,11 +21,11 @@ from pyro_devguide.capture.runtime.symbols import address
 _LONGEST_SOURCE = 30_000  # Lines. The compiler takes some ten seconds over so many.
 _WORK_IN_A_CALL = 1 << 25  # Python sees Ctrl-C only between calls, so each is kept this short.
 
-Part = int | Node
+Stage = int | Node
 """The place in the table at which a stretch of kernels begins, or a call to ATen."""
 
 
-class Table(NamedTuple):
+class CallTable(NamedTuple):
     """Each kernel's address and operands, with a null after each stretch.
 
     The entries at the ``places`` of a value hold offsets into it, to which a workspace adds where
@@ -84,7 +84,7 @@ class Executable:
     def _link(self, steps: Sequence[Function | Node], prologue: int, code: dict[str, int]) -> None:
         entries: list[int] = []
         places: dict[Value, list[int]] = {}
-        self.prologue, self.parts = phases = list[Part](), list[Part]()
+        self.prologue, self.parts = phases = list[Stage](), list[Stage]()
         for parts, some in zip(phases, (steps[:prologue], steps[prologue:]), strict=True):
             parts.append(len(entries))
             for step in some:
@@ -102,7 +102,9 @@ class Executable:
             entries.append(0)
         in_arena = [(place, self.offsets[v]) for v in self.offsets for place in places.get(v, ())]
         self.arena_places, offsets = np.array(in_arena, np.int64).reshape(-1, 2).T
-        self.table = Table(np.array(entries, np.int64), {v: np.array(p) for v, p in places.items()})
+        self.table = CallTable(
+            np.array(entries, np.int64), {v: np.array(p) for v, p in places.items()}
+        )
         self.table.entries[self.arena_places] += offsets
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from pyro_devguide.capture.runtime import rerolling, tuning
 from pyro_devguide.capture.runtime.base import Backend, Compilation, Unavailable
-from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.flat_graph import FlatGraph
 from pyro_devguide.capture.runtime.replay import Graph, Replay, Runner
 
 _LONG_GRAPH = 600  # Operators.
@@ -25,6 +25,8 @@ _log = logging.getLogger("pyro_devguide")
 
 
 class Inductor(Backend):
+    """A flat graph as the kernels that torch's Inductor compiled."""
+
     name = "inductor"
 
     def __init__(self, runner: Runner, rolled: bool) -> None:
@@ -36,9 +38,12 @@ class Inductor(Backend):
 
 
 class InductorCompilation(Compilation):
-    """For what the native back end does not cover: accelerators, and half precision."""
+    """The way from a flat graph to Inductor's kernels.
 
-    def __init__(self, program: Program) -> None:
+    For what the native back end does not cover: accelerators, and half precision.
+    """
+
+    def __init__(self, program: FlatGraph) -> None:
         self._program, self._size = program, program.size
         self._loops: list[list[rerolling.Stretch]] = []
         if program.size > _LONG_GRAPH:

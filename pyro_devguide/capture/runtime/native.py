@@ -10,7 +10,7 @@ from pyro_devguide.capture.ir.tape import Tape
 from pyro_devguide.capture.loops.statements import CPU, NATIVE_TYPES
 from pyro_devguide.capture.runtime.base import Backend, Compilation
 from pyro_devguide.capture.runtime.executable import Executable
-from pyro_devguide.capture.runtime.program import Program
+from pyro_devguide.capture.runtime.flat_graph import FlatGraph
 from pyro_devguide.capture.runtime.workspace import Workspace
 from pyro_devguide.capture.tiering import cold_native_cost, native_cost
 
@@ -26,11 +26,14 @@ def covers(tape: Tape) -> bool:
 
 
 class NativeCompilation(Compilation):
-    """``steady`` has the positions of the inputs that seldom change."""
+    """The way from a flat graph to an executable.
+
+    ``steady`` has the positions of the inputs that seldom change.
+    """
 
     is_quick = True
 
-    def __init__(self, program: Program, steady: Container[int]) -> None:
+    def __init__(self, program: FlatGraph, steady: Container[int]) -> None:
         self._tape, self._steady = program.tape, steady
         self.cost, self.cold_cost = native_cost(program.size), cold_native_cost(program.size)
         self.calls_native_code = bool(program.calls)

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_devguide.capture.batch.plan import Plan
+from pyro_devguide.capture.batch.plan import BatchPlan
 from pyro_devguide.capture.ir.tape import Tape
 from pyro_devguide.capture.runtime.base import Backend
-from pyro_devguide.capture.runtime.program import UNBATCHED
+from pyro_devguide.capture.runtime.flat_graph import UNBATCHED
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Replay(Backend):
+    """A flat graph run operator by operator, with no compiler."""
+
     name, description = "replay", "replayed"
 
     def __init__(self, tape: Tape) -> None:
@@ -41,7 +43,7 @@ class Graph(fx.proxy.GraphAppendingTracer):
             for i, value in enumerate(tape.inputs)
         }
         ends, count = [*tape.outputs, *tape.writes.values()], len(tape.outputs)
-        results = Plan(tape.nodes, ends, {}, UNBATCHED, self._invoke).run(inputs)
+        results = BatchPlan(tape.nodes, ends, {}, UNBATCHED, self._invoke).run(inputs)
         for value, result in zip(tape.writes, results[count:], strict=True):
             self._invoke(torch.ops.aten.copy_.default, inputs[value], result)
         self.fx.output(self.create_arg(tuple(results[:count])))

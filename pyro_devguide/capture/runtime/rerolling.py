@@ -81,6 +81,8 @@ def rolled(tape: Tape, bodies: Sequence[tuple[Callable, Sequence[Stretch]]]) -> 
 
 
 class _Call:
+    """A compiled stretch, as an operator that a tape can hold."""
+
     __name__ = "stretch"
 
     def __init__(self, run: Callable) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyro_devguide.capture.ir.tape import Node, Value, Window
 from pyro_devguide.capture.loops.statements import CPU
 from pyro_devguide.capture.runtime.base import BAD_VALUE, Backend
-from pyro_devguide.capture.runtime.executable import Executable, Part
+from pyro_devguide.capture.runtime.executable import Executable, Stage
 from pyro_devguide.capture.runtime.symbols import torch_function
 from pyro_devguide.errors import raise_if_machine_fault
 
@@ -23,7 +23,10 @@ _OUT_OF_RANGE = "an index is out of range"
 
 
 class _Frame(ctypes.Structure):
-    """As in ``runtime.c``."""
+    """What one run of an executable needs besides its table.
+
+    As in ``runtime.c``.
+    """
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
@@ -160,7 +163,7 @@ class Workspace(Backend):
         """A stretch with no kernels."""
         return ctypes.c_void_p(self._entry(len(self._table) - 1))
 
-    def _calls(self, parts: Sequence[Part]) -> list[Callable[[], Any]]:
+    def _calls(self, parts: Sequence[Stage]) -> list[Callable[[], Any]]:
         run, frame = self.executable.library.dg_run, ctypes.byref(self.frame)
         return [
             self._aten_call(part)

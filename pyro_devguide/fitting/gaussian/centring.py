@@ -17,7 +17,7 @@ from pyro_devguide.fitting.gaussian.coupling import FARTHEST, couple
 from pyro_devguide.fitting.gaussian.curvature import scales_at
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.start import Search
-from pyro_devguide.posterior.coordinates import Coordinates, Entries, standardise
+from pyro_devguide.posterior.coordinates import Coordinates, PriorEntries, standardise
 
 _MOST_TURNS = 6
 _PROBES = 32
@@ -79,7 +79,7 @@ def _update(density: TrainingDensity, point: Tensor, sds: Tensor) -> Move:
 
 
 def _observations(
-    density: TrainingDensity, point: Tensor, sds: Tensor, entries: Entries, reach: float
+    density: TrainingDensity, point: Tensor, sds: Tensor, entries: PriorEntries, reach: float
 ) -> tuple[Tensor, Tensor]:
     """For each entry, the normal observation that has the density's slope and curvature."""
     scaled = density.unpacker.mask(density.unpacker.coordinates.scaled)
@@ -102,7 +102,11 @@ def _observations(
 
 
 def _move(
-    density: TrainingDensity, point: Tensor, entries: Entries, precision: Tensor, anchor: Tensor
+    density: TrainingDensity,
+    point: Tensor,
+    entries: PriorEntries,
+    precision: Tensor,
+    anchor: Tensor,
 ) -> Move:
     coordinates: Coordinates = density.unpacker.coordinates
     free, unit = standardise(entries, precision, anchor)

@@ -10,13 +10,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pyro_devguide.fitting.gaussian.lbfgs import Objective
+from pyro_devguide.fitting.gaussian.lbfgs import ValueAndGrad
 
 _REACH = 0.3  # standard deviations
 _PROBES = 4
 
 
-def scales_at(objective: Objective, points: Tensor, scales: Tensor | None = None) -> Tensor:
+def scales_at(objective: ValueAndGrad, points: Tensor, scales: Tensor | None = None) -> Tensor:
     """Rough conditional standard deviations at each row of ``points``, in linear memory.
 
     Rescales until each row of the Hessian has unit norm, which random probes estimate.
@@ -33,7 +33,7 @@ def scales_at(objective: Objective, points: Tensor, scales: Tensor | None = None
     return scales
 
 
-def root_at(objective: Objective, point: Tensor, root: Tensor) -> Tensor:
+def root_at(objective: ValueAndGrad, point: Tensor, root: Tensor) -> Tensor:
     """Refine ``root`` into the lower Cholesky factor of the Laplace covariance at ``point``.
 
     Directions that curve the wrong way are scaled by the size of their curvature.
@@ -54,7 +54,7 @@ def root_at(objective: Objective, point: Tensor, root: Tensor) -> Tensor:
     return root
 
 
-def _differences(objective: Objective, points: Tensor, directions: Tensor) -> Tensor:
+def _differences(objective: ValueAndGrad, points: Tensor, directions: Tensor) -> Tensor:
     """The Hessian times each direction."""
     probes = torch.stack([points + _REACH * directions, points - _REACH * directions])
     ahead, behind = objective(probes.flatten(0, -2))[1].view(probes.shape)

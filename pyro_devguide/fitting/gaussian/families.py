@@ -27,7 +27,10 @@ class Anchor(NamedTuple):
 
 
 class Gaussian:
-    """``loc + scale * noise``: independent coordinates, and the base of the other families."""
+    """A normal distribution over the unconstrained vector, made from noise.
+
+    ``loc + scale * noise``: independent coordinates, and the base of the other families.
+    """
 
     def __init__(self, loc: Tensor, columns: int = 0) -> None:
         self.size = self.noise_size = len(loc)
@@ -101,7 +104,10 @@ class Gaussian:
 
 
 class FullRank(Gaussian):
-    """``loc + scale * (mixing @ noise)`` with a unit lower-triangular ``mixing``."""
+    """A normal with any covariance.
+
+    ``loc + scale * (mixing @ noise)`` with a unit lower-triangular ``mixing``.
+    """
 
     def __init__(self, loc: Tensor) -> None:
         super().__init__(loc, len(loc))
@@ -146,7 +152,10 @@ class FullRank(Gaussian):
 
 
 class LowRank(Gaussian):
-    """``loc + scale * (noise + mixing @ shared_noise)`` with a thin ``mixing``."""
+    """A normal whose covariance is a diagonal plus a low rank.
+
+    ``loc + scale * (noise + mixing @ shared_noise)`` with a thin ``mixing``.
+    """
 
     def __init__(self, loc: Tensor, rank: int) -> None:
         super().__init__(loc, rank)

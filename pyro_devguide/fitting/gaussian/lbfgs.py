@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
+ValueAndGrad = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Maps points of shape (rows, size) to their values and gradients."""
 
 _HISTORY = 12
@@ -22,6 +22,8 @@ _NEGLIGIBLE = 1e-4  # nats
 
 
 class Descent(NamedTuple):
+    """Where L-BFGS ended from each start, and the way there."""
+
     points: Tensor
     values: Tensor
     path: list[Tensor]
@@ -30,7 +32,7 @@ class Descent(NamedTuple):
     """Which rows had stopped gaining."""
 
 
-def minimise(objective: Objective, points: Tensor, iterations: int) -> Descent:
+def minimise(objective: ValueAndGrad, points: Tensor, iterations: int) -> Descent:
     """Descend from each row of ``points``. A row that starts at a non-finite value stays put."""
     values, gradients = _evaluate(objective, points)
     path, earlier = [points], values
@@ -70,7 +72,7 @@ def minimise(objective: Objective, points: Tensor, iterations: int) -> Descent:
     return Descent(points, values.squeeze(-1), path, ~moving.squeeze(-1))
 
 
-def _evaluate(objective: Objective, points: Tensor) -> tuple[Tensor, Tensor]:
+def _evaluate(objective: ValueAndGrad, points: Tensor) -> tuple[Tensor, Tensor]:
     values, gradients = objective(points)
     values = values[:, None]
     valid = values.isfinite() & gradients.isfinite().all(-1, keepdim=True)

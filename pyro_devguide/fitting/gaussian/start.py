@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_devguide.fitting.gaussian.curvature import root_at, scales_at
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.families import Anchor, Gaussian
-from pyro_devguide.fitting.gaussian.lbfgs import Descent, Objective, minimise
+from pyro_devguide.fitting.gaussian.lbfgs import Descent, ValueAndGrad, minimise
 from pyro_devguide.fitting.loop.parameters import assign, flatten
 from pyro_devguide.parallel import ALONE, Team
 
@@ -27,11 +27,15 @@ _IMPOSSIBLE = 1000.0  # nats, for a draw that has no density
 
 
 class Candidate(NamedTuple):
+    """A possible start for the Gaussian, with its ELBO."""
+
     elbo: float
     anchor: Anchor
 
 
 class Mode(NamedTuple):
+    """A maximum of the density, with its Laplace approximation."""
+
     candidate: Candidate
     point: Tensor
     root: Tensor
@@ -194,7 +198,7 @@ def refine_mean(density: TrainingDensity, gaussian: Gaussian) -> None:
             return
 
 
-def _rescale(objective: Objective, origins: Tensor, scales: Tensor) -> Objective:
+def _rescale(objective: ValueAndGrad, origins: Tensor, scales: Tensor) -> ValueAndGrad:
     def rescaled(points: Tensor) -> tuple[Tensor, Tensor]:
         values, gradients = objective(origins + scales * points)
         return values, scales * gradients
@@ -202,7 +206,7 @@ def _rescale(objective: Objective, origins: Tensor, scales: Tensor) -> Objective
     return rescaled
 
 
-def _whiten(objective: Objective, origin: Tensor, root: Tensor) -> Objective:
+def _whiten(objective: ValueAndGrad, origin: Tensor, root: Tensor) -> ValueAndGrad:
     def whitened(points: Tensor) -> tuple[Tensor, Tensor]:
         values, gradients = objective(origin + points @ root.T)
         return values, gradients @ root

@@ -50,7 +50,10 @@ _NONCENTRED = (
 
 
 class WhitenedTrainer(Trainer):
-    """``guide`` is one for which ``is_plain_gaussian`` holds, or ``None`` to choose by size."""
+    """Trains a Gaussian guide in coordinates that its own spread has whitened.
+
+    ``guide`` is one for which ``is_plain_gaussian`` holds, or ``None`` to choose by size.
+    """
 
     steady = frozenset([_STRETCH])
     _has_one_vector = True

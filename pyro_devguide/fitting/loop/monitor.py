@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_devguide.fitting.loop.parameters import assign, flatten
-from pyro_devguide.fitting.loop.schedule import BLOCKS, Evidence
+from pyro_devguide.fitting.loop.schedule import BLOCKS, RoundReport
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.rng import Streams
 
@@ -51,7 +51,7 @@ class Monitor:
         """For a round cut short: the snapshots that it lacks count as the last round's average."""
         return torch.stack(self.snapshots + [self.first] * (BLOCKS - len(self.snapshots))).mean(0)
 
-    def review(self, losses: Tensor, earlier_losses: Tensor, patient: bool) -> Evidence:
+    def review(self, losses: Tensor, earlier_losses: Tensor, patient: bool) -> RoundReport:
         """Move the parameters to the round's average, and compare it with the one before.
 
         With ``patient``, the gain is that since the last round, and not that within this one.
@@ -64,7 +64,7 @@ class Monitor:
         largest = float(shifts[worst])
         across = patient and len(earlier_losses)
         gain, gain_error = _gain((earlier_losses, losses) if across else losses.chunk(2))
-        return Evidence(
+        return RoundReport(
             skipped=float(losses.isnan().double().mean()),
             rise=_rise(losses, earlier_losses),
             gain=gain,

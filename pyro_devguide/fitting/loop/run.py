@@ -15,7 +15,7 @@ from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop import checkpoint
 from pyro_devguide.fitting.loop.monitor import Monitor
 from pyro_devguide.fitting.loop.optimiser import Optimiser
-from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule, Verdict
+from pyro_devguide.fitting.loop.schedule import BLOCKS, Schedule, Trend
 from pyro_devguide.fitting.loop.trainer import Trainer
 from pyro_devguide.mcmc import SupervisedChains
 from pyro_devguide.model.handlers import Values
@@ -252,7 +252,7 @@ class Run:
         self._past_losses.append(losses)
         self._round_losses, self._round_start = [], self.step
 
-    def _is_hopeless(self, verdict: Verdict) -> bool:
+    def _is_hopeless(self, verdict: Trend) -> bool:
         """Whether the guide has had its chance, and its importance weights are still far apart."""
         patience = _PATIENCE * (4 if verdict in ("falling", "rising") else 1)
         if self.step < patience or self.schedule.converged:

@@ -19,10 +19,10 @@ BLOCKS = 10
 
 _SETBACK = 5.0  # nats
 
-Verdict = Literal["failing", "rising", "falling", "drifting", "stationary"]
+Trend = Literal["failing", "rising", "falling", "drifting", "stationary"]
 
 
-class Evidence(NamedTuple):
+class RoundReport(NamedTuple):
     """What a round showed. Shifts compare its average with the last, in posterior sds."""
 
     skipped: float
@@ -43,6 +43,8 @@ class Evidence(NamedTuple):
 
 @dataclass
 class Schedule:
+    """The learning rate and the length of a round, and whether training has converged."""
+
     tolerance: float
     """The typical shift below which two averages agree."""
     negligible_gain: float
@@ -62,7 +64,7 @@ class Schedule:
         """The learning rate, as a share of the first."""
         return 0.5 ** min(self.halvings, 30)
 
-    def judge(self, evidence: Evidence) -> Verdict:
+    def judge(self, evidence: RoundReport) -> Trend:
         """Take in a round, and set the rate and length of the next."""
         verdict = self._verdict(evidence)
         self.setbacks = self.setbacks + 1 if verdict in ("failing", "rising") else 0
@@ -80,7 +82,7 @@ class Schedule:
             self.stride = math.ceil(self.stride * 1.15)
         return verdict
 
-    def _verdict(self, evidence: Evidence) -> Verdict:
+    def _verdict(self, evidence: RoundReport) -> Trend:
         if evidence.skipped > 0.5:
             return "failing"
         # A rise that lower rates do not cure is the loss's own, as when a weight is annealed.

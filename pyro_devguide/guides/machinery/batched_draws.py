@@ -21,8 +21,10 @@ from pyro_devguide.rng import borrowed_generators, generator_states
 _ELEMENTS_AT_ONCE = 2**23
 
 
-class Draws(NamedTuple):
-    """``one(given)`` is a run. ``first()`` gives the same sites, each as a batch of one draw.
+class DrawRecipe(NamedTuple):
+    """How to make one draw, for `BatchedDraws` to repeat.
+
+    ``one(given)`` is a run. ``first()`` gives the same sites, each as a batch of one draw.
 
     Both depend on nothing but what ``roots`` reach, and ``given``: a row of each of ``rows``.
     """
@@ -34,7 +36,10 @@ class Draws(NamedTuple):
 
 
 class BatchedDraws:
-    """``obstacle`` says why the last call gave nothing."""
+    """Many draws of a guide and a model, as one recorded and vectorised run.
+
+    ``obstacle`` says why the last call gave nothing.
+    """
 
     def __init__(self) -> None:
         self.obstacle: str | None = None
@@ -44,7 +49,7 @@ class BatchedDraws:
     def __reduce__(self) -> tuple:
         return BatchedDraws, ()
 
-    def __call__(self, draws: Draws, count: int) -> Values | None:
+    def __call__(self, draws: DrawRecipe, count: int) -> Values | None:
         """None if the draws have to be made one by one. No random number has then been used."""
         layouts = tuple((k, v.shape[1:], v.dtype, v.device) for k, v in draws.rows.items())
         key, rewind = (draws.roots, layouts), generator_states()
@@ -65,7 +70,7 @@ class BatchedDraws:
             self.obstacle = first_line(error) if is_expected else excuse(error)
         return found
 
-    def _record(self, draws: Draws) -> None:
+    def _record(self, draws: DrawRecipe) -> None:
         # Imported here, so that a torch whose private interfaces have moved costs only speed.
         from pyro_devguide.capture.function import CapturedFunction
 

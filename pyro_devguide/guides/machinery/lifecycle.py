@@ -16,7 +16,7 @@ from pyro.nn import PyroModule
 from pyro_devguide._pyro import peel
 from pyro_devguide.guides.machinery import store
 from pyro_devguide.guides.machinery.moving import (
-    Change,
+    Conversion,
     move_attributes,
     overridden,
     request_behind,
@@ -149,7 +149,7 @@ class Lifecycle(SelfPlaced, PyroModule):
 
     # Moving
 
-    def _apply(self, fn: Change, recurse: bool = True) -> Self:
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Self:
         asked = request_behind(fn)
         if asked == Request():
             return super()._apply(fn, recurse)
@@ -175,7 +175,7 @@ class Lifecycle(SelfPlaced, PyroModule):
             store.register(self, self._owner)
         return self
 
-    def _move_sites(self, change: Change, place_of: Callable[[Place], Place]) -> None:
+    def _move_sites(self, change: Conversion, place_of: Callable[[Place], Place]) -> None:
         raise NotImplementedError
 
     # Loading and saving

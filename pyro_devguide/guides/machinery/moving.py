@@ -12,11 +12,11 @@ from pyro_devguide.placement.ambient import REQUESTED, Ambient
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.place import map_tensors
 
-Change = Callable[[torch.Tensor], torch.Tensor]
+Conversion = Callable[[torch.Tensor], torch.Tensor]
 _MODULE_STATE = ("_parameters", "_buffers", "_modules", "_model", "_pending")
 
 
-def move_attributes(root: torch.nn.Module, change: Change) -> None:
+def move_attributes(root: torch.nn.Module, change: Conversion) -> None:
     """Move the bounds, masks and indices that ``Module.to`` misses because they are no buffers."""
     for module in store.own_modules(root):
         for name, value in list(vars(module).items()):
@@ -24,7 +24,7 @@ def move_attributes(root: torch.nn.Module, change: Change) -> None:
                 vars(module)[name] = map_tensors(change, value)
 
 
-def request_behind(fn: Change) -> Request:
+def request_behind(fn: Conversion) -> Request:
     """Work out the device and dtype behind ``to()``, ``cuda()``, ``double()`` and their like."""
     half, single = (fn(torch.empty(0, dtype=d, device="cpu")) for d in (torch.half, torch.float))
     device = None if single.is_cpu else single.device

@@ -30,7 +30,7 @@ class Owner:
     """Stands for one guide in the table of owners, without keeping the guide alive."""
 
 
-class Slot(NamedTuple):
+class ParameterSlot(NamedTuple):
     """Where a module keeps one parameter, and how the store knows it."""
 
     name: str
@@ -55,7 +55,7 @@ def own_modules(guide: torch.nn.Module) -> Iterator[torch.nn.Module]:
         pending += [m for m in module.children() if not isinstance(m, SelfPlaced)]
 
 
-def slots(guide: PyroModule) -> Iterator[Slot]:
+def slots(guide: PyroModule) -> Iterator[ParameterSlot]:
     """The guide's own parameters, under the names that Pyro gives them."""
     pending = [guide]
     while pending:
@@ -64,15 +64,17 @@ def slots(guide: PyroModule) -> Iterator[Slot]:
         for attribute in module._parameters:
             stem = attribute.removesuffix("_unconstrained")
             if stem != attribute and stem in declared:
-                yield Slot(prefix + stem, module, attribute, declared[stem][0])
+                yield ParameterSlot(prefix + stem, module, attribute, declared[stem][0])
             elif module._parameters[attribute] is not None:
-                yield Slot(prefix + attribute, module, attribute, constraints.real)
+                yield ParameterSlot(prefix + attribute, module, attribute, constraints.real)
         for key, child in module.named_children():
             if not isinstance(child, PyroModule):
                 for path, _ in child.named_parameters():
                     parent, _, attribute = path.rpartition(".")
                     name = param_with_module_name(prefix + key, path)
-                    yield Slot(name, child.get_submodule(parent), attribute, constraints.real)
+                    yield ParameterSlot(
+                        name, child.get_submodule(parent), attribute, constraints.real
+                    )
             elif not isinstance(child, SelfPlaced):
                 pending.append(child)
 
@@ -121,17 +123,17 @@ def mark(guide: PyroModule, owner: Owner) -> None:
         _OWNERS[slot.tensor] = owner
 
 
-def _replace(slot: Slot, source: torch.Tensor) -> None:
+def _replace(slot: ParameterSlot, source: torch.Tensor) -> None:
     value = Place.of(slot.tensor).move(source.detach()).clone()
     slot.module._parameters[slot.attribute] = torch.nn.Parameter(value, slot.tensor.requires_grad)
 
 
-def _put(slot: Slot, owner: Owner) -> None:
+def _put(slot: ParameterSlot, owner: Owner) -> None:
     _pyro.put_param(slot.name, slot.tensor, slot.constraint)
     _OWNERS[slot.tensor] = owner
 
 
-def _check_shape(slot: Slot, stored: torch.Tensor) -> None:
+def _check_shape(slot: ParameterSlot, stored: torch.Tensor) -> None:
     if stored.shape != slot.tensor.shape:
         raise ValueError(
             f"The param store holds {slot.name!r} with shape {tuple(stored.shape)}, but this guide "

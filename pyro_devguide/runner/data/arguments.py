@@ -10,19 +10,19 @@ import torch
 
 from pyro_devguide.runner import usercode
 from pyro_devguide.runner.data import cells
-from pyro_devguide.runner.data.columns import Column, Request, find, fold
+from pyro_devguide.runner.data.columns import Column, Wanted, find, fold
 from pyro_devguide.runner.data.files import read_file
 from pyro_devguide.runner.data.tensors import Argument, complete_rows, earliest_date
 from pyro_devguide.runner.data.values import from_frame, from_values
 from pyro_devguide.runner.messages import NoValuesError, RunError, quoted, suggestion
-from pyro_devguide.runner.parameters import Parameters
+from pyro_devguide.runner.parameters import Keywords
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
 
 _INLINE = "data.values"
 
 
 @dataclass
-class Data:
+class ModelInputs:
     """A model's arguments on the CPU, and what the results should say about them."""
 
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -37,9 +37,9 @@ class Data:
     kept: np.ndarray | None = None
 
 
-def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Data:
+def load_data(spec: DataSpec, parameters: Keywords, dtype: torch.dtype) -> ModelInputs:
     """Read every source, and make each of the model's arguments that the data can supply."""
-    data = Data()
+    data = ModelInputs()
     counts = {column.count for column in spec.columns.values() if column.count}
     for name in [*spec.columns, *counts]:
         parameters.require(name, "data.columns")
@@ -86,12 +86,14 @@ def load_data(spec: DataSpec, parameters: Parameters, dtype: torch.dtype) -> Dat
     return data
 
 
-def load_rows(spec: DataSpec, needed: Sequence[str], dtype: torch.dtype) -> tuple[Data, np.ndarray]:
+def load_rows(
+    spec: DataSpec, needed: Sequence[str], dtype: torch.dtype
+) -> tuple[ModelInputs, np.ndarray]:
     """The ``needed`` of the spec's columns, and whether each row was kept. All rows get labels.
 
     The other columns only help to find the table. A category outside ``levels`` is added to them.
     """
-    data, columns = Data(), _read_sources(spec, _request(spec, spec.columns, False))
+    data, columns = ModelInputs(), _read_sources(spec, _request(spec, spec.columns, False))
     arguments = []
     for name in needed:
         sources, nth = _sources(name, spec.columns[name]), spec.columns[name].occurrence
@@ -120,21 +122,21 @@ def _sources(name: str, spec: ColumnSpec) -> list[str]:
     return spec.source if isinstance(spec.source, list) else [spec.source or name]
 
 
-def _request(spec: DataSpec, wanted: Mapping[str, ColumnSpec], takes_any: bool) -> Request:
+def _request(spec: DataSpec, wanted: Mapping[str, ColumnSpec], takes_any: bool) -> Wanted:
     labels = {fold(spec.row_labels)} if spec.row_labels else set()
     names = set(labels)
     for name, column in wanted.items():
         sources = {fold(source) for source in _sources(name, column)}
         names |= sources
         labels |= sources if column.type in ("category", "date") else set()
-    return Request(spec, frozenset(names), frozenset(labels), takes_any)
+    return Wanted(spec, frozenset(names), frozenset(labels), takes_any)
 
 
-def _read_sources(spec: DataSpec, request: Request) -> list[Column]:
+def _read_sources(spec: DataSpec, request: Wanted) -> list[Column]:
     columns = [column for path in spec.file for column in read_file(path, request)]
     if spec.function:
         function, _ = usercode.load(spec.function.name, "data.function")
-        options = Parameters(function).checked(spec.function.options, "data.function")
+        options = Keywords(function).checked(spec.function.options, "data.function")
         with usercode.blamed_on("data.function"):
             table = function(**options)
         if isinstance(table, pd.DataFrame):
@@ -157,7 +159,7 @@ def _absent(columns: list[Column], name: str, argument: str | None) -> NoReturn:
     raise NoValuesError(f"{sources}: no column {quoted(name)} for {purpose}. {hint}{remedy}")
 
 
-def _single(column: Column, name: str, parameters: Parameters) -> Any:
+def _single(column: Column, name: str, parameters: Keywords) -> Any:
     """A lone value reaches the model as it is, so that it can size a plate."""
     if isinstance(column.cells, torch.Tensor):
         return column.cells
@@ -170,7 +172,7 @@ def _single(column: Column, name: str, parameters: Parameters) -> Any:
     return parameters.value(name, value, column.source)
 
 
-def _fill(data: Data, arguments: list[Argument], missing: str, dtype: torch.dtype) -> None:
+def _fill(data: ModelInputs, arguments: list[Argument], missing: str, dtype: torch.dtype) -> None:
     """Add the arguments that are tensors."""
     data.kept = kept = complete_rows(arguments, missing)
     earliest = earliest_date(arguments, kept)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from pyro_devguide.runner.data.columns import Column, Request
+from pyro_devguide.runner.data.columns import Column, Wanted
 from pyro_devguide.runner.data.limits import VALUE_BYTES, Limits
 from pyro_devguide.runner.data.values import from_values
 from pyro_devguide.runner.messages import RunError
@@ -19,7 +19,7 @@ _INDEX_KEYS = {"indices", "indptr", "row", "col", "coords", "offsets"}
 _SPARSE_KEYS = {"format", "shape", "data", "_is_array", *_INDEX_KEYS}
 
 
-def read_arrays(file: IO[bytes], stem: str, request: Request, limits: Limits) -> list[Column]:
+def read_arrays(file: IO[bytes], stem: str, request: Wanted, limits: Limits) -> list[Column]:
     """Arrays by name. A lone array or a sparse matrix has none, and takes the file's ``stem``."""
     source, unpacked = str(limits.path), 0
 

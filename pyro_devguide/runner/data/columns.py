@@ -44,7 +44,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Request:
+class Wanted:
     """What a reader is asked for. Names are folded, and serve to find the header."""
 
     spec: DataSpec

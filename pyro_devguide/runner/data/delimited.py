@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_devguide.runner.data.cells import MISSING, decimal_mark
-from pyro_devguide.runner.data.columns import Column, Request, fold, is_total, refuse_totals
+from pyro_devguide.runner.data.columns import Column, Wanted, fold, is_total, refuse_totals
 from pyro_devguide.runner.data.header import NO_HEADER, Table, find_table
 from pyro_devguide.runner.data.limits import VALUE_BYTES, Limits
 from pyro_devguide.runner.messages import RunError, note
@@ -28,7 +28,7 @@ _CHUNKS_ARE_SAFE = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 
 
 def read_delimited(
-    content: bytes, path: Path | None, request: Request, limits: Limits
+    content: bytes, path: Path | None, request: Wanted, limits: Limits
 ) -> list[Column]:
     """The named columns of a table in UTF-8. ``path`` is a file of these very bytes, if any."""
     source, table = str(limits.path), find_table(content, request, limits)

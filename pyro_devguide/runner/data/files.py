@@ -13,7 +13,7 @@ import pandas as pd
 
 from pyro_devguide.errors import first_line
 from pyro_devguide.runner.data.arrays import read_arrays
-from pyro_devguide.runner.data.columns import Column, Request
+from pyro_devguide.runner.data.columns import Column, Wanted
 from pyro_devguide.runner.data.delimited import read_delimited
 from pyro_devguide.runner.data.limits import VALUE_BYTES, Limits
 from pyro_devguide.runner.data.values import from_frame, from_values
@@ -25,7 +25,7 @@ _NOT_READ = (".xls", ".ods", ".numbers", ".pkl", ".pickle", ".pt", ".zip", ".h5"
 _CHUNK_BYTES = 1 << 20
 
 
-def read_file(path: Path, request: Request) -> list[Column]:
+def read_file(path: Path, request: Wanted) -> list[Column]:
     """The columns in a file. Its extension tells the format."""
     inner = path.with_suffix("") if path.suffix.lower() == ".gz" else path
     source, kind = str(path), inner.suffix.lower()
@@ -78,7 +78,7 @@ def _in_memory(stored: IO[bytes], gzipped: bool, limits: Limits) -> IO[bytes]:
     return content
 
 
-def _read_parquet(file: IO[bytes], request: Request, limits: Limits) -> list[Column]:
+def _read_parquet(file: IO[bytes], request: Wanted, limits: Limits) -> list[Column]:
     from pyarrow import parquet
 
     source, about = str(limits.path), parquet.read_metadata(file)
@@ -99,7 +99,7 @@ def _read_parquet(file: IO[bytes], request: Request, limits: Limits) -> list[Col
     return from_frame(reader.read(list(used)).to_pandas(), source) + unread
 
 
-def _read_json(text: bytes, request: Request, limits: Limits, lines: bool) -> list[Column]:
+def _read_json(text: bytes, request: Wanted, limits: Limits, lines: bool) -> list[Column]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
             repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]

@@ -10,7 +10,7 @@ from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from pyro_devguide.runner.data.cells import decimal_mark
-from pyro_devguide.runner.data.columns import HEADER_ROWS, Request
+from pyro_devguide.runner.data.columns import HEADER_ROWS, Wanted
 from pyro_devguide.runner.data.limits import Limits
 from pyro_devguide.runner.messages import RunError, note
 
@@ -98,7 +98,7 @@ class Table:
         return next(islice(io.BytesIO(self.content), row.first_line - 1, None), b"")[:1] == mark
 
 
-def find_table(content: bytes, request: Request, limits: Limits) -> Table:
+def find_table(content: bytes, request: Wanted, limits: Limits) -> Table:
     """Take as header the row, under any separator, that best fits the names and the next rows."""
     line, best, best_score, is_ragged = request.spec.header_line, None, (-1, False, 0), False
     ways = [(content, separator) for separator in request.spec.separator or _SEPARATORS]

@@ -10,7 +10,7 @@ import torch
 from pyro_devguide.runner.data import cells, dates
 from pyro_devguide.runner.data.categories import categories, note_order
 from pyro_devguide.runner.data.columns import Column
-from pyro_devguide.runner.data.part import Part, is_sparse
+from pyro_devguide.runner.data.piece import Piece, is_sparse
 from pyro_devguide.runner.messages import NoValuesError, RunError, listed, note, quoted
 from pyro_devguide.runner.schema import ColumnSpec, DataSpec
 
@@ -34,7 +34,7 @@ class Argument:
         self.labels: list[str] | None = None
         # The moment from which dates are counted, and whether they have time zones.
         self.origin, self.zoned = how.origin, False
-        self.parts: list[Part] = []
+        self.parts: list[Piece] = []
         for column in columns:
             values: Any
             if how.type in ("category", "date") and is_sparse(column.cells):
@@ -52,7 +52,7 @@ class Argument:
                 values = column.cells
             else:
                 values = cells.numbers(column, spec.decimal, spec.missing_values)
-            self.parts.append(Part(column, values))
+            self.parts.append(Piece(column, values))
         if isinstance(how.source, list):
             self._check_matrix()
             self.labels = how.source if all(p.values.ndim == 1 for p in self.parts) else None
@@ -70,7 +70,7 @@ class Argument:
         """Turn dates into units since the declared origin, or else since ``earliest``."""
         self.origin = self.origin or dates.moment_at(earliest, self.zoned)
         start, unit = dates.microseconds(self.origin), dates.UNITS[self.how.unit or "days"]
-        self.parts = [Part(column, (values - start) / unit) for column, values in self.parts]
+        self.parts = [Piece(column, (values - start) / unit) for column, values in self.parts]
 
     def coding(self) -> dict[str, Any]:
         """The keys of ``data.columns`` that give another table the same codes or time scale."""
@@ -108,7 +108,7 @@ class Argument:
             column, codes = self.parts[0].column, self.parts[0].values.astype(np.int64, copy=False)
             present = np.bincount(codes.ravel(), minlength=len(self.labels)) > 0
             self.labels = [self.labels[code] for code in np.flatnonzero(present)]
-            self.parts = [Part(column, (present.cumsum() - 1)[codes])]
+            self.parts = [Piece(column, (present.cumsum() - 1)[codes])]
 
     def tensor(self, dtype: torch.dtype) -> torch.Tensor:
         """The argument in its declared type, or else in ``dtype``."""

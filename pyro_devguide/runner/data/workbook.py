@@ -14,7 +14,7 @@ from pyro_devguide.runner.data.cells import decimal_mark
 from pyro_devguide.runner.data.columns import (
     HEADER_ROWS,
     Column,
-    Request,
+    Wanted,
     is_blank,
     is_total,
     refuse_totals,
@@ -26,7 +26,7 @@ from pyro_devguide.runner.messages import RunError, listed, quoted, suggestion
 _MARGIN = 100
 
 
-def read_workbook(file: IO[bytes], request: Request, limits: Limits) -> list[Column]:
+def read_workbook(file: IO[bytes], request: Wanted, limits: Limits) -> list[Column]:
     """The named columns of the sheet that fits the model."""
     with zipfile.ZipFile(file) as archive:  # Parsed XML takes several times its size.
         limits.check(size=4 * sum(member.file_size for member in archive.infolist()))
@@ -98,7 +98,7 @@ def _merged(sheet: Any, header: int) -> list[tuple[int, int, int, int]]:
 
 
 def _rows(
-    sheet: Any, header: int, width: int, request: Request, limits: Limits
+    sheet: Any, header: int, width: int, request: Wanted, limits: Limits
 ) -> Iterator[tuple[int, dict[int, Any]]]:
     """The number of each row below the header, and the cells that the file holds for it."""
     from openpyxl.cell.read_only import EMPTY_CELL
@@ -113,7 +113,7 @@ def _rows(
         previous = row
 
 
-def _find_header(book: Any, source: str, request: Request) -> tuple[str, int, dict[int, str]]:
+def _find_header(book: Any, source: str, request: Wanted) -> tuple[str, int, dict[int, str]]:
     """The sheet and the row that hold the most of the wanted names, and that row's names."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     chosen, line = request.spec.sheet, request.spec.header_line

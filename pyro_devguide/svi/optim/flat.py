@@ -20,7 +20,7 @@ from torch import Tensor
 from pyro_devguide import _pyro
 from pyro_devguide.capture.batch.inputs import Bundle
 from pyro_devguide.capture.guards.watch import Gauge, MemoryGuard, Slot
-from pyro_devguide.svi.optim.groups import Account, ParameterGroup, Settings
+from pyro_devguide.svi.optim.groups import Account, OptimiserSettings, ParameterGroup
 from pyro_devguide.svi.optim.rules import RULES
 
 _OUR_REFERENCES = 3  # To an optimiser: Pyro's, a FlatOptim's, and that of `getrefcount`.
@@ -121,7 +121,7 @@ class FlatOptim:
         self._loan.recall()
         self._optimizers = {p: _pyro.optimizer_of(p, optim) for p in parameters}
         self._limits = {p: _pyro.clip_args_of(p, optim) for p in parameters}
-        alike: dict[Settings, list[Tensor]] = defaultdict(list)
+        alike: dict[OptimiserSettings, list[Tensor]] = defaultdict(list)
         for p in parameters:
             alike[self._settings(p)].append(p)
         rule = RULES[optim.pt_optim_constructor]
@@ -166,9 +166,9 @@ class FlatOptim:
         remaining = iter(gradients)
         return [change for group in self._groups for change in group.changes(remaining)]
 
-    def _settings(self, parameter: Tensor) -> Settings:
+    def _settings(self, parameter: Tensor) -> OptimiserSettings:
         optimizer, limits = self._optimizers[parameter], self._limits[parameter]
-        return Settings.of(parameter, optimizer, limits, self.is_scheduled)
+        return OptimiserSettings.of(parameter, optimizer, limits, self.is_scheduled)
 
     def _borrow(self) -> bool:
         self._loan.recall()

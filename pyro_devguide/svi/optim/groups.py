@@ -19,7 +19,7 @@ _LARGEST_BLOCK = 64  # Parameters: those of a recurrent network with eight layer
 _pools: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
-class Settings(NamedTuple):
+class OptimiserSettings(NamedTuple):
     """What one parameter's optimiser says. A graph can follow all but what is ``fixed``."""
 
     fixed: tuple
@@ -28,7 +28,9 @@ class Settings(NamedTuple):
     step: int
 
     @classmethod
-    def of(cls, parameter: Tensor, optimizer: Any, limits: dict, is_scheduled: bool) -> Settings:
+    def of(
+        cls, parameter: Tensor, optimizer: Any, limits: dict, is_scheduled: bool
+    ) -> OptimiserSettings:
         (group,), state = optimizer.param_groups, optimizer.state.get(parameter, {})
         options, rate, momentum = _split(group, is_scheduled)
         step = int(state.get("step", state.get("momentum_buffer") is not None))
@@ -61,7 +63,11 @@ class ParameterGroup:
     """Many small parameters become views of one flat tensor, and their optimiser state too."""
 
     def __init__(
-        self, rule: Rule, settings: Settings, parameters: Sequence[Tensor], is_scheduled: bool
+        self,
+        rule: Rule,
+        settings: OptimiserSettings,
+        parameters: Sequence[Tensor],
+        is_scheduled: bool,
     ) -> None:
         self.rule, self.settings, self.parameters = rule, settings, parameters
         options, limits, (dtype, device), series = settings.fixed
@@ -106,7 +112,7 @@ class ParameterGroup:
         buffers = (buffer for each in self._buffers for buffer in each.values())
         return [self._rate, self._momentum, self._step, self._first, *buffers]
 
-    def load(self, settings: Settings, optimizers: dict) -> bool:
+    def load(self, settings: OptimiserSettings, optimizers: dict) -> bool:
         """Take over from the optimisers. False if a parameter no longer fits its place."""
         self.settings = settings
         self._rate.fill_(settings.rate)

@@ -14,19 +14,24 @@ from torch import Tensor
 
 from pyro_devguide import _pyro
 
-Options = Mapping[str, Any]
+Hyperparameters = Mapping[str, Any]
 State = dict[str, Tensor]
 _LONGEST_SERIES = 1024  # Past this, matrices cost more than `DCTAdam`'s own transforms.
 
 
 class Rule(NamedTuple):
-    """``update(value, gradient, state, options, rate, step)`` returns the parameter's new value
-    and rebinds the entries of ``state``. ``step`` counts from one."""
+    """An optimiser as a formula.
 
-    update: Callable[[Tensor, Tensor, State, Options, Tensor, Tensor], Tensor]
-    buffers: Callable[[Options], list[str]]
-    stored_step: Callable[[int, Tensor, Options], Any] | None  # As the optimiser's state has it.
-    serves: Callable[[Tensor, Options], bool] = lambda parameter, options: True
+    ``update(value, gradient, state, options, rate, step)`` returns the parameter's new value and
+    rebinds the entries of ``state``. ``step`` counts from one.
+    """
+
+    update: Callable[[Tensor, Tensor, State, Hyperparameters, Tensor, Tensor], Tensor]
+    buffers: Callable[[Hyperparameters], list[str]]
+    stored_step: (
+        Callable[[int, Tensor, Hyperparameters], Any] | None
+    )  # As the optimiser's state has it.
+    serves: Callable[[Tensor, Hyperparameters], bool] = lambda parameter, options: True
     series: Callable[[Tensor], tuple | None] = lambda parameter: None  # See `Frequencies`.
 
 
@@ -43,7 +48,9 @@ def _average(state: State, name: str, sample: Tensor, beta: Any) -> Tensor:
     return state[name]
 
 
-def _adam(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor) -> Tensor:
+def _adam(
+    p: Tensor, g: Tensor, state: State, o: Hyperparameters, rate: Tensor, step: Tensor
+) -> Tensor:
     g = -g if o["maximize"] else g
     if o["weight_decay"] and o["decoupled_weight_decay"]:
         p = p * (1 - rate * o["weight_decay"])
@@ -59,7 +66,7 @@ def _adam(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Te
 
 
 def _clipped_adam(
-    p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor
+    p: Tensor, g: Tensor, state: State, o: Hyperparameters, rate: Tensor, step: Tensor
 ) -> Tensor:
     g = g.clamp(-o["clip_norm"], o["clip_norm"])
     if o.get("weight_decay"):
@@ -74,7 +81,9 @@ def _clipped_adam(
     return p - rate * _debiased(second, step).sqrt() / _debiased(first, step) * direction
 
 
-def _sgd(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Tensor) -> Tensor:
+def _sgd(
+    p: Tensor, g: Tensor, state: State, o: Hyperparameters, rate: Tensor, step: Tensor
+) -> Tensor:
     g = -g if o["maximize"] else g
     if o["weight_decay"]:
         g = g + o["weight_decay"] * p
@@ -85,7 +94,7 @@ def _sgd(p: Tensor, g: Tensor, state: State, o: Options, rate: Tensor, step: Ten
     return p - rate * g
 
 
-def _adam_step(step: int, parameter: Tensor, options: Options) -> Tensor:
+def _adam_step(step: int, parameter: Tensor, options: Hyperparameters) -> Tensor:
     on_device = options["capturable"] or options["fused"]
     return torch.tensor(float(step), device=parameter.device if on_device else "cpu")
 
@@ -118,7 +127,7 @@ def _series(parameter: Tensor) -> tuple | None:
     return None if (dim := _pyro.dct_dim(parameter)) is None else (parameter.shape, dim)
 
 
-def _dct_serves(parameter: Tensor, options: Options) -> bool:
+def _dct_serves(parameter: Tensor, options: Hyperparameters) -> bool:
     if options["subsample_aware"] and _pyro.subsamples(parameter):
         return False
     dim = _pyro.dct_dim(parameter)
@@ -161,7 +170,7 @@ class Segments:
         return torch.cat([padded[table].sum(1) for table in self._tables])[self._rows]
 
 
-def clipped(gradient: Tensor, segments: Segments | None, limits: Options) -> Tensor:
+def clipped(gradient: Tensor, segments: Segments | None, limits: Hyperparameters) -> Tensor:
     """Pyro's ``clip_args``, for one parameter or for those that lie in ``segments``."""
     if "clip_norm" in limits:
         squares = gradient * gradient

@@ -6,7 +6,7 @@ import torch
 from pyro_devguide.fitting.gaussian.curvature import root_at, scales_at
 from pyro_devguide.fitting.gaussian.families import FullRank, Gaussian, LowRank
 from pyro_devguide.fitting.gaussian.lbfgs import minimise
-from pyro_devguide.fitting.loop.schedule import Evidence, Schedule
+from pyro_devguide.fitting.loop.schedule import RoundReport, Schedule
 
 
 def with_gradient(function):
@@ -71,7 +71,7 @@ def test_curvature_of_a_badly_scaled_gaussian():
 
 
 def test_schedule_needs_agreeing_averages_at_two_rates():
-    calm = Evidence(0.0, 0.0, 0.0, 0.01, 0.01, 0.005, -1.0, 0.1)
+    calm = RoundReport(0.0, 0.0, 0.0, 0.01, 0.01, 0.005, -1.0, 0.1)
     schedule = Schedule(tolerance=0.02, negligible_gain=0.01, least_halvings=2)
     rounds = [
         (calm._replace(gain=5.0), "falling", 1.0),

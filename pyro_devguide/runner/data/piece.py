@@ -13,7 +13,7 @@ def is_sparse(values: Any) -> bool:
     return isinstance(values, torch.Tensor) and values.layout != torch.strided
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
     """A column, and its numbers as an array or a tensor."""
 
     column: Column
@@ -65,8 +65,8 @@ class Part(NamedTuple):
             return None
         return float(values[pairs[0]]), float(values[pairs[0] + 1])
 
-    def take(self, kept: np.ndarray) -> "Part":
+    def take(self, kept: np.ndarray) -> "Piece":
         if not is_sparse(self.values):
-            return Part(self.column, self.values[kept])
+            return Piece(self.column, self.values[kept])
         rows = torch.from_numpy(np.flatnonzero(kept))
-        return Part(self.column, self.values.to_sparse_coo().index_select(0, rows).coalesce())
+        return Piece(self.column, self.values.to_sparse_coo().index_select(0, rows).coalesce())

@@ -15,8 +15,10 @@ from pyro_devguide.capture.runtime import uploads
 UNBATCHED = Passes(flatten=False, batch=False)
 
 
-class Program:
-    """``function(inputs)``, backward passes and in-place updates included, as one tape.
+class FlatGraph:
+    """A function as the one tape that every back end takes.
+
+    ``function(inputs)``, backward passes and in-place updates included, as one tape.
 
     The function is run once, and its changes to ``inputs`` are then taken back. Where a
     few small tensors on the host are all that keeps a tape from one device, it is moved there,
