@@ -7,10 +7,12 @@ nav:
   - index.md
   - tutorial.md
   - migrating.md
+  - libraries.md
+  - Analyses: [analyses/survival.md, analyses/mixture.md, analyses/multilevel.md]
   - Inference: [fitting.md, sampling.md, nuts.md, predicting.md, log-density.md, guides.md, elbo.md, placement.md]
   - Speed: [compilation.md, native.md, scaling.md, cdist.md]
   - The runner: [runner.md, data-files.md, sweeps.md]
-  - api.md
+  - Reference: [api.md, reference/capture.md, reference/fit.md, reference/differences.md, machines.md]
   - Benchmarks:
       - benchmarks.md
       - benchmarks/speed.md

@@ -151,7 +151,9 @@ print(sorted(heavy & (set(sys.modules) - loaded)))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # Torch 2.11 says so regardless.
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if snippets(p)], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -161,7 +163,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     assert "dg" in namespace or "pyro" in namespace
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

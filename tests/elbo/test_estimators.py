@@ -1,7 +1,9 @@
 """Each unbiased estimator's mean is the gradient that exact enumeration gives."""
 
 import math
+import random
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -107,6 +109,17 @@ def test_disarm_is_exact_for_one_fair_coin_and_survives_a_certain_one(device):
 
     dg.surrogate_loss(program).backward()
     assert logits.grad.tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("noise", [random.random, np.random.rand])
+def test_disarm_gives_way_to_the_generators_of_python_and_numpy(noise):
+    logit = torch.tensor(0.0, requires_grad=True)
+
+    def program():
+        dg.add_cost("cost", pyro.sample("z", dist.Bernoulli(logits=logit + noise())))
+
+    with pytest.warns(UserWarning, match="in place of 'disarm'"):
+        dg.SurrogateELBO(estimator="disarm").surrogate_loss(program)
 
 
 def test_disarm_gives_way_where_the_guide_has_noise_of_its_own():
