@@ -14,6 +14,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro import __version__ as _VERSION
 from pyro.infer.traceenum_elbo import _compute_dice_elbo as dice_elbo
 from pyro.infer.traceenum_elbo import _compute_model_factors as model_factors
 from pyro.nn import PyroModule
@@ -75,7 +76,7 @@ def plates_on(device: torch.device) -> AbstractContextManager[None]:
     def placed(name: str, size: Any, part: Any, given: Any, cuda: Any, own: Any) -> tuple:
         return name, size, part, given, cuda, device if own is None and cuda is None else own
 
-    return _plates_given(placed) if pyro.__version__.startswith("1.9.1") else nullcontext()
+    return _plates_given(placed) if _VERSION.startswith("1.9.1") else nullcontext()
 
 
 @contextmanager

@@ -183,11 +183,9 @@ def test_the_cuda_tests_are_found_without_the_runners_dependencies(tmp_path, mon
 def test_ci_pins_the_lowest_version_of_each_requirement():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    required = re.findall(
-        r"([\w-]+)>=([\d.]+?)(?:\.0)?\b(?!\.)", setup["options"]["install_requires"]
-    )
-    pins = (ROOT / ".ci/lowest.txt").read_text()
-    assert re.findall(r"([\w-]+)==([\d.]+?)(?:\.0)?(?:\.\*)?\n", pins) == required != []
+    required = re.findall(r"([\w-]+)>=([\d.]+)", setup["options"]["install_requires"])
+    pins = re.findall(r"([\w-]+)==(\d+(?:\.\d+)*)", (ROOT / ".ci/lowest.txt").read_text())
+    assert pins == [(name, each if "." in each else f"{each}.0") for name, each in required] != []
 
 
 def test_every_module_and_class_is_described_and_no_types_name_has_two_meanings():

@@ -85,6 +85,7 @@ class Captured:
         hooks = hook_gauges(list(seen.recording.leaves.values()))
         read = [*self.step.inputs.watched, *(self.prelude.inputs.watched if self.forks else ())]
         read += self.step.excerpt.inputs.watched if self.step.excerpt else ()
+        self._leftovers.any()  # Looks now, as the optimiser may have filled in some.
         self._guards = Guards(watched + hooks, read)
         self.runs = self.audits = 0
         self.next_audit = tiering.first_audit(self.step.recorded_operators, seen.reaches_outside)

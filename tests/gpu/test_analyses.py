@@ -94,7 +94,7 @@ def test_a_device_without_float64_does_all_the_same(sim):
             x.to("cpu", torch.float64)
         result = quiet_fit(regression, x, y, refine=True, draws=400)
         assert result.summary() is not None and result.loo().elpd < 0 and result.kfold(2).elpd < 0
-        assert result.predictive(30, x, None)["y"].device == sim
+        assert result.predictive(30, x, y)["y"].device == sim
         result.to_datatree(40)
         dg.load_fit(result.state_dict(), regression, x, y)
         reading = quiet_fit(measured, y, y, refine=False)

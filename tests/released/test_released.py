@@ -8,6 +8,7 @@ from pathlib import Path
 import more_guides
 import program
 import program_0_2
+import program_0_3
 import pyro
 import pytest
 import torch
@@ -29,10 +30,17 @@ def expected_in(folder):
 
 
 EXPECTED, EXPECTED_0_2 = expected_in(STORED), expected_in(FOLDERS_0_2[-1])
+FOLDER_0_3 = STORED.with_name("v0.3")
+EXPECTED_0_3 = expected_in(FOLDER_0_3)
+since_0_2 = pytest.mark.parametrize(
+    "stored", [*FOLDERS_0_2, FOLDER_0_3], ids=lambda path: path.name
+)
 
 
 @pytest.mark.parametrize(
-    ("release", "expected"), [(program, EXPECTED), (program_0_2, EXPECTED_0_2)], ids=["0.1", "0.2"]
+    ("release", "expected"),
+    [(program, EXPECTED), (program_0_2, EXPECTED_0_2), (program_0_3, EXPECTED_0_3)],
+    ids=["0.1", "0.2", "0.3"],
 )
 def test_calls_still_bind(release, expected):
     now = release.signatures()
@@ -49,10 +57,13 @@ def test_calls_still_bind(release, expected):
 
 def test_config_keys_remain():
     def keys(schema):
-        parts = [schema, *schema.get("$defs", {}).values()]
-        return {key for part in parts for key in part.get("properties", {})}
+        found = set()
+        json.loads(
+            json.dumps(schema), object_hook=lambda d: found.update(d.get("properties", ())) or d
+        )
+        return found
 
-    before = keys(EXPECTED["schema"]) | keys(EXPECTED_0_2["schema"])
+    before = keys(EXPECTED["schema"]) | keys(EXPECTED_0_2["schema"]) | keys(EXPECTED_0_3["schema"])
     assert before <= keys(json.loads(program.command("schema")))
 
 
@@ -118,7 +129,18 @@ def test_fits_of_format_2_open_whole_and_go_on(stored, name):
     assert longer.summary()["mean"].tolist() == pytest.approx(means, abs=0.2)
 
 
-@in_both_folders
+@pytest.mark.parametrize("name", program_0_3.FITS)
+def test_fits_of_format_3_open_whole_and_go_on(name):
+    model, data, _ = program_0_3.FITS[name]
+    result = dg.load_fit(path := FOLDER_0_3 / f"{name}.fit.pt", model, data)
+    assert torch.load(path, weights_only=True)["version"] == 3
+    assert (result.density_dtype is torch.float64) == (name == "float64")
+    means = pytest.approx(EXPECTED_0_3[name], rel=0.02 if name == "float64" else 1e-3, abs=0)
+    assert result.summary()["mean"].to_dict() == means
+    assert result.resume(**{"steps": 10} if name == "float64" else {"draws": 12_000}).draws(5)
+
+
+@since_0_2
 @pytest.mark.parametrize("form", ["pickle", "state"])
 def test_a_noncentred_guide_opens_and_trains(stored, form):
     model, y = program_0_2.effects, program_0_2.Y
@@ -131,7 +153,7 @@ def test_a_noncentred_guide_opens_and_trains(stored, form):
     assert dg.SVI(model, guide, pyro.optim.Adam({}), dg.Trace_ELBO()).step(y) < 100
 
 
-@in_both_folders
+@since_0_2
 def test_a_run_folder_with_chains_dates_and_categories_predicts(stored, tmp_path):
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
     (tmp_path / "run").chmod(0o755)

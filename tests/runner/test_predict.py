@@ -126,7 +126,7 @@ def test_other_layouts_are_read_and_faults_are_named(fitted):
         ("day,site\n2024-03-02,Åsa\n", ["--output", fitted.folder / "rows.csv"], "an input"),
     ]:
         assert message in predict(fitted, content, *words)[0].err
-    fitted.write("rows.csv", (fitted.folder / "rows.csv").read_text().replace("r3,", "#r3,")[:-6])
+    fitted.write("rows.csv", (fitted.folder / "rows.csv").read_text().replace("r3,", "s3,")[:-6])
     with pytest.raises(ValueError, match=r"the data in .*rows.csv changed"):
         dg.load_run(fitted.out)
     fitted.model(MODELS + "\nsyntax error")

@@ -99,6 +99,7 @@ def test_under_a_scheduler(name, count):
     torch.testing.assert_close(saved[1], saved[0], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # Pyro 1.9.1's own.
 @pytest.mark.parametrize("subsample_aware", [False, True])
 def test_dct_adam_on_a_series_in_a_subsampled_plate(subsample_aware):
     def model(rows):
