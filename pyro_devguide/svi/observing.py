@@ -21,7 +21,7 @@ from pyro_devguide.capture.function import CapturedFunction
 from pyro_devguide.capture.guards.parts import Probe
 from pyro_devguide.capture.guards.reachable import is_scratch
 from pyro_devguide.capture.guards.traced import TracedState
-from pyro_devguide.capture.guards.watch import Gauge, Slot
+from pyro_devguide.capture.guards.watch import Gauge, Slot, identity
 from pyro_devguide.capture.ir.passes import fingerprint
 from pyro_devguide.capture.record.following import Following
 from pyro_devguide.capture.record.memory import Memory
@@ -183,6 +183,10 @@ class Observation:
                 changed.append(each)
             elif id(each.holder) not in unguarded and id(each.holder) not in covered:
                 self._steady.append(each)
+        # A stand-in can show that a slot is assigned which seemed to stay. Its old value is fixed.
+        inputs = set(map(identity, self.setup.carried.slots if self.setup.carried else ()))
+        read = assignments.carried if assignments else ()
+        self._steady += (slot for slot in read if identity(slot) not in inputs)
         changed += (slot for slot in state.overwritten() if slot.users)
         self._replaced = covered | (assignments.holders if assignments else set())
         changed = [each for each in changed if not (assignments and assignments.explains(each))]

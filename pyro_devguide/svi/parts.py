@@ -17,7 +17,7 @@ from pyro_devguide.capture.record.numbers import FollowedNumber, is_number
 
 _MOST_PARTS = 10_000
 _BY_VALUE = (Number, str, bytes, types.NoneType, torch.Size, torch.dtype, torch.device, range)
-_LASTING = (type, types.ModuleType, enum.Enum, Tensor)
+_LASTING = (type, types.ModuleType, enum.Enum)
 _TENSOR, _NUMBER, _ALIAS, _ATOM, _TUPLE, _LIST, _DICT, _OBJECT = range(8)
 
 
@@ -94,8 +94,9 @@ class Parts:
 
 def is_lasting(atom: Any) -> bool:
     """Whether no run can have put anything of its own into it."""
-    is_bare = getattr(atom, "__dict__", None) == {} and _is_plain_class(type(atom))
-    return atom is MISSING or is_bare or isinstance(atom, _BY_VALUE + _LASTING)
+    is_bare = _is_plain_class(type(atom)) and not (isinstance(atom, Tensor) or vars(atom))
+    is_empty = type(atom) is Tensor and not atom.numel()
+    return atom is MISSING or is_bare or is_empty or isinstance(atom, _BY_VALUE + _LASTING)
 
 
 def _open(
@@ -110,7 +111,7 @@ def _open(
         return _LIST, item
     if kind in (dict, OrderedDict):
         return _DICT, _entries(copies.get(id(item), item))
-    if isinstance(item, _LASTING) or not _is_plain_class(kind) or not vars(item):
+    if isinstance(item, (Tensor, *_LASTING)) or not _is_plain_class(kind) or not vars(item):
         return None
     return _OBJECT, _entries(copies.get(id(vars(item)), vars(item)))
 

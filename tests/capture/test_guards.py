@@ -295,6 +295,23 @@ def in_a_librarys_object():
     return lambda: float(spline(0.5)), lambda: spline.y.fill(2.0)
 
 
+def past_the_hooks():
+    settings = Settings()
+    return lambda: object.__getattribute__(settings, "width"), lambda: setattr(
+        settings, "width", 2.0
+    )
+
+
+def of_another_class():
+    settings, other = Settings(), type("Other", (Settings,), {"shift": 2.0})
+    return lambda: settings.shift, lambda: setattr(settings, "__class__", other)
+
+
+def a_librarys_method_replaced():
+    layer = torch.nn.Identity()
+    return lambda: layer(0.0), lambda: setattr(layer, "forward", lambda x: 2.0)
+
+
 def in_a_trace():
     trace = pyro.poutine.Trace()
     trace.add_node("shift", value=0.0)
@@ -306,7 +323,8 @@ def in_a_trace():
     [
         *(on_a_tensor, added_to_a_tensor, in_a_tables_attrs, by_format, by_format_from_a_namespace),
         *(by_a_computed_name, added_to_a_class, through_a_copy, in_a_constructor),
-        *(in_another_thread, in_a_librarys_object, in_a_trace),
+        *(in_another_thread, in_a_librarys_object, in_a_trace, past_the_hooks),
+        *(of_another_class, a_librarys_method_replaced),
     ],
 )
 def test_what_a_run_read_is_followed_however_it_was_read(case):

@@ -3,6 +3,7 @@
 import collections
 import copy
 import types
+import warnings
 
 import pyro
 import pyro.distributions as dist
@@ -94,6 +95,25 @@ class Average:
         return self.average
 
 
+class Buffer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(1))
+
+    forward, left = Average.__call__, Average.left
+
+
+class Selected:
+    """What is kept has no fixed shape, so each mask has a graph of its own."""
+
+    def __call__(self):
+        self.large = (Y + raw())[Y > 1]
+        observe(raw())
+
+    def left(self):
+        return self.large
+
+
 class Counter:
     def __init__(self):
         self.calls, self.weight = 0, 0.1
@@ -180,6 +200,7 @@ def at_once(*args):
 
 
 KINDS = [Kept, Global, Logged, Objects, View, Average, Counter, Closure, Delayed, Memo]
+KINDS += [Buffer, Selected]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -277,3 +298,37 @@ def test_what_cannot_be_rebuilt_keeps_the_step_eager(value):
     with pytest.warns(dg.CaptureWarning, match="each step changes holder.last"):
         for _ in range(5):
             svi.step()
+
+
+def test_a_selection_that_is_kept_is_never_a_stand_in():
+    holder = types.SimpleNamespace(positive=None)
+
+    def model(y):
+        holder.positive = y[y > 0]
+        observe(raw() + holder.positive.sum())
+
+    svi = at_once(model, lambda y: None, adam(), dg.Trace_ELBO())
+    with warnings.catch_warnings(action="ignore", category=dg.CaptureWarning):
+        for y in torch.randn(12, 5):
+            svi.step(y)
+            assert type(holder.positive) is torch.Tensor and holder.positive.equal(y[y > 0])
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_copy_of_a_number_that_the_user_changes_now_and_then(reads_first):
+    def run(make):
+        pyro.clear_param_store()
+        held = types.SimpleNamespace(given=1.0, copy=1.0) if reads_first else Logged()
+
+        def model():
+            before = held.copy if reads_first else 0.0
+            held.copy = held.given * 1
+            observe(raw() + before, held.copy)
+
+        svi, seen = make(model, lambda: None, adam(), dg.Trace_ELBO()), []
+        for step in range(200):
+            held.given = 1.0 + step // 45
+            seen += svi.step(), held.copy
+        return seen
+
+    assert run(dg.SVI) == pytest.approx(run(pyro.infer.SVI), rel=1e-4)

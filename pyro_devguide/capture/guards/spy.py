@@ -107,7 +107,7 @@ def _hook(kind: Any, name: str, own: Callable | None) -> Callable:
 def _report(item: Any, key: str, is_write: bool, frame: types.FrameType) -> None:
     global _busy
     with _turn:
-        if _busy:
+        if _busy or frame.f_globals is globals():  # A subclass's hook has reported it.
             return
         _busy, is_settled = True, True
         try:

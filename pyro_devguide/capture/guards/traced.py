@@ -63,6 +63,7 @@ class TracedState(ReachableState):
         super().__init__({}, opaque)
         self._entered: dict[int, _Entered] = {}
         self._uncalled: dict[int, list[types.FunctionType]] = {}  # By the id of their code.
+        self._unhooked: set[str] = set()
         self._called: set[int] = set()
         self._read_by: set[tuple[int, int]] = set()  # Objects and code that took their `__dict__`.
         # Where calls cannot be seen, as under a debugger, any function is taken to be called.
@@ -154,11 +155,14 @@ class TracedState(ReachableState):
     def _read(self, item: Any, entered: _Entered, key: str, frame: types.FrameType) -> None:
         entered.read.add(key)
         users = _is_users(item, key, frame)
-        if key in entered.before or (users and key[:2] != "__"):  # It may be set later.
+        is_method = key[:1] != "_" and type(getattr(type(item), key, None)) is types.FunctionType
+        if (
+            key in entered.before or is_method or (users and key[:2] != "__")
+        ):  # It may be set later.
             slot = self._place(entered, key, users)
             self.watched.append(slot)
             self._queue.append((slot.value, slot.name, users))
-            if key not in entered.before and class_attribute(type(item), key) is MISSING:
+            if users and key not in entered.before and class_attribute(type(item), key) is MISSING:
                 self._slot(class_attribute, type(item), key, slot.name, users)
 
     def _place(self, entered: _Entered, key: str, users: bool) -> Slot:
@@ -198,8 +202,13 @@ class TracedState(ReachableState):
             self._follow_body(function, users)
 
     def _follow_body(self, function: types.FunctionType, users: bool) -> None:
-        if users:
-            self.outside.mentioned(names_in(function.__code__))
+        names = names_in(code := function.__code__) if users else set()
+        self.outside.mentioned(names)
+        if "__getattribute__" in names:
+            self._unhooked |= (keys := {each for each in code.co_consts if type(each) is str})
+            for entered in self._entered.values():
+                for key in keys & entered.before.keys():
+                    self._slot(dict.get, entered.attributes, key, f"{entered.name}.{key}", True)
         super()._body(function, users)
 
     def _listen_for_calls(self) -> None:
@@ -226,6 +235,11 @@ class TracedState(ReachableState):
         self._enter(module, vars(module), module.__name__)
 
     def _instance(self, item: Any, attributes: dict, name: str) -> None:
+        if not is_library(type(item).__module__):
+            self._gauge(type, item, f"the class of {name}", False)
+        # ``object.__getattribute__`` passes the hooks by, so what its callers name counts as read.
+        for key in self._unhooked & attributes.keys():
+            self._slot(dict.get, attributes, key, f"{name}.{key}", True)
         if spy.watch(type(item)):
             self._enter(item, attributes, name)
         else:
@@ -246,7 +260,7 @@ def _is_users(item: Any, key: str, frame: types.FrameType) -> bool:
     if not is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name not in _LOOKUPS:
         return True
     kind: Any = type(item)
-    return not is_library(kind.__module__) and key not in library_names(kind)
+    return not is_library(kind.__module__) and (key == "_buffers" or key not in library_names(kind))
 
 
 def guards_for(

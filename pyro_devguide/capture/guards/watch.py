@@ -101,7 +101,7 @@ def same(first: Any, second: Any) -> bool:
         return False
     if type(first) is tuple:
         return len(first) == len(second) and all(map(same, first, second))
-    return isinstance(first, _PLAIN) and bool(first == second)
+    return issubclass(type(first), _PLAIN) and bool(first == second)
 
 
 def describe(tensor: Tensor) -> tuple:
