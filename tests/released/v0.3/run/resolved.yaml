@@ -1,8 +1,8 @@
 model:
-  name: /work/main/tests/released/v0.3/program_0_3.py:trend
+  name: /tmp/study/program_0_3.py:trend
 data:
   file:
-  - /work/main/tests/released/v0.3/rows.csv
+  - /tmp/study/rows.csv
   values: {}
   function: null
   columns:
@@ -70,7 +70,7 @@ device: auto
 dtype: float32
 seed: 0
 draws: 80
-output: /work/main/tests/released/v0.3/run
+output: /tmp/study/run
 sweep: {}
 record:
   format: 1
@@ -85,6 +85,6 @@ record:
   data_sha256: eeaa36ac1b343f44260b01dec9101b2d6205491197654024e4b65ed1483ead61
   dropped_rows: 0
   data_files:
-    /work/main/tests/released/v0.3/rows.csv: b844c1e79d5727375bd97a3e8350042b337f709d76eab6b056934dd3702cc4ae
+    /tmp/study/rows.csv: b844c1e79d5727375bd97a3e8350042b337f709d76eab6b056934dd3702cc4ae
   model_files:
-    /work/main/tests/released/v0.3/program_0_3.py: 6a6607684ac1e4ebade9311037caeed2a3b445154ae391f90539ff1375f74ada
+    /tmp/study/program_0_3.py: 6a6607684ac1e4ebade9311037caeed2a3b445154ae391f90539ff1375f74ada
