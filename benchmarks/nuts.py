@@ -1,6 +1,6 @@
-"""Effective draws a second of our NUTS beside Pyro's, NumPyro's and nutpie's, from empty caches.
+"""Effective draws a second of our NUTS beside Pyro's, NumPyro's, nutpie's and Stan's.
 
-Run ``python -m benchmarks.nuts``, or name some of the models.
+Run ``python -m benchmarks.nuts``, or name some of the models. Every process has empty caches.
 """
 
 import argparse
@@ -19,12 +19,13 @@ import torch
 
 import pyro_devguide as dg
 from benchmarks.portable_models import MODELS, PYRO, numpyro_library, pymc_library
+from benchmarks.stan_programs import PROGRAMS
 from benchmarks.timing import Figure, report
 from pyro_devguide.mcmc.mixing import Mixing
 
 CHAINS, DRAWS = 4, 1000  # And as many of warm-up.
 PYROS_DRAWS = 150  # In one chain, since the whole would take it an hour.
-TARGETS = {"pyro": 100, "numpyro": 5, "nutpie": 2}
+TARGETS = {"pyro": 100, "numpyro": 5, "nutpie": 2, "stan": 1}
 
 
 def in_pyro(
@@ -70,11 +71,26 @@ def in_nutpie(model: Callable, data: dict) -> Callable:
     return run
 
 
+def in_stan(model: Callable, data: dict) -> Callable:
+    """Through stanli, which spares Stan its compile step."""
+    import stanli
+
+    def run() -> list:
+        built = stanli.Model(stan_code=PROGRAMS[model.__name__], data=plain)
+        options = {"chains": CHAINS, "parallel_chains": 1, "seed": 1, "refresh": 0}
+        return [built.sample(warmup=DRAWS, samples=DRAWS, **options).draws()]
+
+    whole = {name: value.astype(int) for name, value in data.items() if (value % 1 == 0).all()}
+    plain = {name: value.tolist() for name, value in (data | whole).items()}
+    return run
+
+
 SIDES = {
     "ours": partial(in_pyro, dg),
     "pyro": partial(in_pyro, pyro.infer, chains=1, draws=PYROS_DRAWS),
     "numpyro": in_numpyro,
     "nutpie": in_nutpie,
+    "stan": in_stan,
 }
 
 
@@ -109,8 +125,8 @@ def on_two_threads(name: str) -> Figure:
     return Figure(f"{name}, four chains on two threads", times[2] / times[1], at_least=1.8)
 
 
-def figures(names: list[str]) -> Iterator[Figure]:
-    ratios: dict[str, list[float]] = {peer: [] for peer in TARGETS}
+def figures(names: list[str], peers: list[str]) -> Iterator[Figure]:
+    ratios: dict[str, list[float]] = {peer: [] for peer in peers}
     for name in names:
         yield Figure(name, ours := in_a_new_process("ours", name), "effective draws a second")
         for peer, found in ratios.items():
@@ -124,9 +140,10 @@ def figures(names: list[str]) -> Iterator[Figure]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--peers", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         print(rate(options.side, options.names[0]))
     else:
-        report(figures(options.names or list(MODELS)))
+        report(figures(options.names or list(MODELS), options.peers))
