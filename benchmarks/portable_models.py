@@ -161,6 +161,21 @@ def nested_trials_data(rng):
     return {"region": region, "x": x, "y": rng.binomial(30, 1 / (1 + np.exp(-logits))) * 1.0}
 
 
+def eight_schools(lib, error, y):
+    """Non-centred, and so small that starting up is most of the time."""
+    mean = lib.sample("mean", lib.dist.Normal(0.0, 5.0))
+    spread = lib.sample("spread", lib.dist.HalfCauchy(5.0))
+    with lib.plate("schools", len(y)):
+        shift = lib.sample("shift", lib.dist.Normal(0.0, 1.0))
+        lib.sample("y", lib.dist.Normal(mean + spread * shift, error), obs=y)
+
+
+def eight_schools_data(rng):
+    """Rubin (1981)."""
+    error, y = [15.0, 10, 16, 11, 9, 11, 10, 18], [28.0, 8, -3, 7, -1, 1, 18, 12]
+    return {"error": np.array(error), "y": np.array(y)}
+
+
 def logistic(lib, x, y):
     with lib.plate("columns", x.shape[1]):
         weights = lib.sample("weights", lib.dist.Normal(0.0, 2.0))
@@ -212,6 +227,7 @@ HIERARCHICAL = {
     "nested_trials": (nested_trials, nested_trials_data, ["by_region", "by_clinic"]),
 }
 MODELS = {name: each[:2] for name, each in HIERARCHICAL.items()} | {
+    "eight_schools": (eight_schools, eight_schools_data),
     "logistic": (logistic, logistic_data),
     "collinear": (collinear, collinear_data),
     "sparse_process": (sparse_process, sparse_process_data),

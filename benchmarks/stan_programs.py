@@ -80,6 +80,15 @@ PROGRAMS = {
           by_clinic ~ normal(by_region[r], clinic_sd);
           y ~ binomial_logit(30, by_clinic + slope * x);
         }""",
+    "eight_schools": """
+        data { vector[8] error, y; }
+        parameters { real mu; real<lower=0> spread; vector[8] shift; }
+        model {
+          mu ~ normal(0, 5);
+          spread ~ cauchy(0, 5);
+          shift ~ std_normal();
+          y ~ normal(mu + spread * shift, error);
+        }""",
     "logistic": """
         data { matrix[1000, 15] x; array[1000] int y; }
         parameters { vector[15] weights; }

@@ -145,7 +145,8 @@ class Router(Unwatched):
 
     def explain(self) -> str:
         if self.current is None:
-            return f"Steps run eagerly, because {self.reason}."
+            served = f"\nGraphs have served {self._runs} of {self.steps} steps." * bool(self._runs)
+            return f"Steps run eagerly, because {self.reason}.{served}"
         captures = self.graphs.captures
         cause = f", after a change in {self.graphs.last_change}" if captures > 1 else ""
         return f"{self.current.explain()}\nCaptures: {captures}{cause}."

@@ -248,6 +248,7 @@ def test_auto_spends_little_on_graphs_that_save_nothing():
         for step in range(300):
             svi.step(torch.ones(1 + step // 2))
     assert svi._router.graphs.captures == 3
+    assert "Graphs have served 3 of 300 steps" in svi.explain()
 
 
 @pytest.mark.usefixtures("no_compiler")
