@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,26 +15,24 @@ _data_ptr = Tensor.data_ptr
 
 
 class Direct:
-    """Takes no lock: each thread has a workspace of its own.
+    """A call of native code that takes no lock: each thread has a workspace of its own.
 
-    Args:
-        slopes: A `Map` of a `Grad`, which ``can_be_called``.
-        is_current: Whether the model is as it was recorded.
+    ``slopes`` is a `Map` of a `Grad`, which ``can_be_called``.
     """
 
-    def __init__(self, slopes: Map, is_current: Callable[[], bool]) -> None:
-        self.slopes, self.is_current, inputs = slopes, is_current, slopes.function.inputs
+    def __init__(self, slopes: Map) -> None:
+        self.slopes, inputs = slopes, slopes.function.inputs
         self._point, self._watched = inputs.tensors[0], inputs.watched
         self._is_copied = bool(inputs.pools) or len(inputs.fetches) > 1
         self._threads = threading.local()
 
     def __call__(self, z: Tensor) -> tuple[Tensor, Tensor] | None:
-        """None for anything but points that are ready for use, of a model that has not changed."""
+        """None for anything but points that are ready for use."""
         like = self._point
         is_ready = (
             type(z) is Tensor and z.dtype is like.dtype and z.is_cpu and z.shape[-1:] == like.shape
         )
-        if not (is_ready and z.dim() <= 2 and len(z) and not is_watched() and self.is_current()):
+        if not (is_ready and z.dim() <= 2 and len(z) and not is_watched()):
             return None
         if z.dim() == 2:
             both = self.slopes(z)[0][0]

@@ -17,7 +17,7 @@ from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer, is_plain_ga
 from pyro_devguide.fitting.loop.parameters import fresh
 from pyro_devguide.fitting.loop.trainer import GuideTrainer, Trainer, initialise
 from pyro_devguide.placement.promotion import unpromoted
-from pyro_devguide.posterior.padding import padded
+from pyro_devguide.posterior.padding import pad
 
 
 def trainer_for(
@@ -36,7 +36,6 @@ def trainer_for(
     if guide is None and not data.survey.names("continuous"):
         guide = _no_latent_sites
     if guide is None or is_plain_gaussian(guide):
-        data.model = padded(data)
         return WhitenedTrainer(data, guide, elbo, particles, noncentre, _strategy(data, init or {}))
 
     # A guide that holds the model must hold the minibatched one, if it sees any rows.
@@ -56,7 +55,7 @@ def trainer_for(
         with torch.no_grad():
             initialise(guide, data)
     if isinstance(guide, AutoGuide):  # Other guides can share the model's masks.
-        data.model = padded(data)
+        pad(data)
     return GuideTrainer(data, guide, elbo, particles, adapted)
 
 

@@ -21,12 +21,12 @@ from pyro_devguide.errors import listed
 from pyro_devguide.fitting.gaussian.density import TrainingDensity
 from pyro_devguide.fitting.gaussian.whitened import WhitenedTrainer
 from pyro_devguide.fitting.loop.run import Run
+from pyro_devguide.model.vectorized import rounding_noise
 from pyro_devguide.placement.choice import FAULTS, Request, gather, nominate
 from pyro_devguide.placement.place import Place, is_half
 from pyro_devguide.placement.promotion import InFloat64, has_float64
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.fingerprint import fingerprint_draws, log_terms
-from pyro_devguide.posterior.vectorized import rounding_noise
 from pyro_devguide.thresholds import THRESHOLDS
 
 _DRAWS, _FEWEST_DRAWS = 64, 8

@@ -29,7 +29,6 @@ from pyro_devguide.mcmc import SupervisedChains, Target
 from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior.draws import Sampler
-from pyro_devguide.posterior.padding import padded
 from pyro_devguide.posterior.stored import ChainSampler
 from pyro_devguide.posterior.watched import thinned, watched_owners
 
@@ -119,7 +118,6 @@ class Refinement:
         data = copy.copy(self.trainer.data)
         with self.run.streams("density"):
             data.model = data.user_model
-            data.model = padded(data)
             return TrainingDensity(data, Request(), init_to_median, not self._is_centred)
 
     @property

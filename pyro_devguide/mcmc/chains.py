@@ -66,7 +66,7 @@ class Chains:
         self.target, self.density, self.settings = target, target.density, settings
         self.transitions, self.steps, self.overflowed = 0, 0.0, False
         self.modes: Modes | None = None
-        self.strays = self.density._start.new_zeros(0, self.density.size)
+        self.strays = self.density.start.new_zeros(0, self.density.size)
         self._streams = streams
         self._points: list[Tensor] = []  # Blocks, each of shape (draws, chains, size).
         self._gradients: list[Tensor] = []

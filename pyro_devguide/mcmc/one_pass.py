@@ -21,25 +21,25 @@ from pyro_devguide.errors import INVALID
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.placement import placed
-from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.posterior.joint import Joint
 
 
-def quickest_gradient(density: LogDensity, points: Tensor) -> Callable:
+def quickest_gradient(density: Joint, points: Tensor) -> Callable:
     """A ``value_and_grad`` for single points: the plain run, if it is right at ``points``."""
-    is_plain = not hasattr(density._unpacker, "coordinates")
-    if density._runs.recordable or not is_plain or density._data.survey.names("enumerated"):
+    is_plain = not hasattr(density.unpacker, "coordinates")
+    if density.recordable or not is_plain or density.data.survey.names("enumerated"):
         return density.value_and_grad
-    plain = partial(_value_and_grad, density, placed(density._data.model))
+    plain = partial(_value_and_grad, density, placed(density.data.model))
     pairs = (zip(plain(x), density.value_and_grad(x), strict=True) for x in points[:2])
     agrees = all(a.to(b).allclose(b, rtol=1e-3, atol=1e-4) for each in pairs for a, b in each)
     return plain if agrees else density.value_and_grad
 
 
 @torch.enable_grad()
-def _value_and_grad(density: LogDensity, model: Callable, point: Tensor) -> tuple[Tensor, Tensor]:
-    point, (args, kwargs) = point.detach().requires_grad_(), density._data.call
+def _value_and_grad(density: Joint, model: Callable, point: Tensor) -> tuple[Tensor, Tensor]:
+    point, (args, kwargs) = point.detach().requires_grad_(), density.data.call
     try:
-        with poutine.block(), _JointScorer(density._unpacker._layout.split(point)) as scorer:
+        with poutine.block(), _JointScorer(density.unpacker._layout.split(point)) as scorer:
             model(*args, **kwargs)
     except INVALID:
         return point.new_tensor(-math.inf), torch.zeros_like(point)

@@ -17,7 +17,7 @@ from pyro_devguide.mcmc.jumps import Modes
 from pyro_devguide.mcmc.kernel import Block, Outcome
 from pyro_devguide.mcmc.metric import fit_metric
 from pyro_devguide.mcmc.target import Target
-from pyro_devguide.posterior.vectorized import rounding_noise
+from pyro_devguide.model.vectorized import rounding_noise
 from pyro_devguide.rng import Streams
 from pyro_devguide.thresholds import THRESHOLDS
 
@@ -131,7 +131,7 @@ class SupervisedChains(Chains):
         return [length * max(1, 8 // self.settings.chains) for length in _WINDOWS]
 
     def _budget(self) -> int:
-        total = min(max(_WORK // self.density._elements, 8 * _LEAST_BUDGET), 8 * _LARGEST_BUDGET)
+        total = min(max(_WORK // self.density.elements, 8 * _LEAST_BUDGET), 8 * _LARGEST_BUDGET)
         return total // min(self.settings.chains, 8)
 
     def _shortest_batch(self) -> int:

@@ -1,4 +1,4 @@
-"""What chains need of a `LogDensity`."""
+"""What chains need of a `Joint`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from torch.distributions import LogNormal
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.overflow import overflows
 from pyro_devguide.model.supports import is_half_line
-from pyro_devguide.posterior.density import LogDensity
-from pyro_devguide.posterior.vectorized import Vectorized, chunks
+from pyro_devguide.model.vectorized import Vectorized, chunks
+from pyro_devguide.posterior.joint import Joint
 from pyro_devguide.thresholds import THRESHOLDS
 
 if TYPE_CHECKING:
@@ -27,16 +27,16 @@ if TYPE_CHECKING:
 class Target:
     """A density on all the data at once, and the map from its points to the model's sites."""
 
-    def __init__(self, density: LogDensity) -> None:
-        self.density, self.unpacker, self.survey = density, density._unpacker, density._data.survey
+    def __init__(self, density: Joint) -> None:
+        self.density, self.unpacker, self.survey = density, density.unpacker, density.data.survey
         self.names = self.survey.names("continuous")
-        recordable = density._runs.recordable
+        recordable = density.recordable
         self._sites = Vectorized(self._sites_at, independent=True, recordable=recordable)
 
     def obstacle(self) -> str | None:
         """Why a fit's chains cannot run on this density: they are too long to run in Python."""
         if (function := self._function()) is None:
-            cause = self.density._runs.obstacle
+            cause = self.density.runs.obstacle
             return f"the model cannot be captured, because {cause}. Use tensor operations there"
         if function.inputs.noise_size:
             return "the model draws random numbers outside its sites. Switch that noise off"
@@ -52,7 +52,7 @@ class Target:
     def why_eager(self) -> str | None:
         """Why each gradient takes a run of the model in Python, if it does."""
         if (function := self._function()) is None:
-            return self.density._runs.obstacle
+            return self.density.runs.obstacle
         if function.inputs.noise_size:
             return "the model draws random numbers outside its sites"
         return None
@@ -62,7 +62,7 @@ class Target:
 
         The code is tried out at ``point``, which must have a density.
         """
-        if (why := self.why_eager()) or (slopes := self.density._slopes()) is None:
+        if (why := self.why_eager()) or (slopes := self.density.slopes()) is None:
             return why or "the data come in parts"
         slopes.compile(point)
         if (code := slopes.executable) is None:
@@ -74,7 +74,7 @@ class Target:
 
         It is captured with the density in it, if that can be. The state begins with the points.
         """
-        if not self.why_eager() and (slopes := self.density._slopes()) is not None:
+        if not self.why_eager() and (slopes := self.density.slopes()) is not None:
             from pyro_devguide.capture.transforms import Repeat
 
             return Repeat(slopes, update, state).advance
@@ -99,7 +99,7 @@ class Target:
     def overflows(self, point: Tensor) -> bool:
         """Whether a point has no density because of overflow, and not because of a constraint."""
         with poutine.block(), warnings.catch_warnings(action="ignore"):
-            return overflows(partial(self.density._run, point))
+            return overflows(partial(self.density.run, point))
 
     def sd_limits(self) -> Tensor:
         """For each value, the largest Monte Carlo error of its sd, as a share of it."""
@@ -121,14 +121,14 @@ class Target:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("coupled") is not None:
-            self.density._couple(state["coupled"], state["coupling"].to(self.density.device))
+            self.density.couple(state["coupled"], state["coupling"].to(self.density.device))
         if state:
             buffers = {name: each for name, each in state.items() if name != "coupled"}
             self.unpacker.coordinates.load_state_dict(buffers)
 
     def _function(self) -> CapturedFunction | None:
-        return self.density._runs.prepare([self.unpacker.start()])
+        return self.density.runs.prepare([self.unpacker.start()])
 
     def _sites_at(self, point: Tensor) -> list[Tensor]:
-        values = self.unpacker.values_at(point, self.density._data.call)
+        values = self.unpacker.values_at(point, self.density.data.call)
         return [values[name] for name in self.names]

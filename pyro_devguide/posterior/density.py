@@ -1,14 +1,12 @@
-"""A model's log joint density as a function of one unconstrained vector."""
+"""The public log density: a `Joint` that is built again whenever its model changes."""
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 import torch
@@ -16,24 +14,16 @@ from pyro import poutine
 from pyro.infer.autoguide.initialization import init_to_median
 from torch import Tensor
 
-from pyro_devguide import _pyro
-from pyro_devguide.calls import Call, Program
-from pyro_devguide.capture.guards.traced import guards_for
-from pyro_devguide.capture.guards.watch import Guards
+from pyro_devguide.calls import Program
 from pyro_devguide.capture.record import frames
-from pyro_devguide.data.sources import Data, Part, data_of
+from pyro_devguide.data.sources import data_of
 from pyro_devguide.errors import INVALID, CaptureWarning
+from pyro_devguide.model.survey import Survey
+from pyro_devguide.model.vectorized import elements_saved
 from pyro_devguide.placement.choice import Request
-from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.padding import padded
-from pyro_devguide.posterior.unpacker import Unpacker
-from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, Vectorized, elements_saved, voided
+from pyro_devguide.posterior.joint import Joint
 from pyro_devguide.rng import Streams, borrowed_generators
 from pyro_devguide.threads import exclusively
-
-if TYPE_CHECKING:
-    from pyro_devguide.capture.direct import Direct
-    from pyro_devguide.capture.transforms import Map
 
 _MOST_CAPTURES = 8
 
@@ -71,8 +61,8 @@ class LogDensity:
     """
 
     size: int
-    _elements: int  # About how many numbers one run holds.
-    _direct: Direct | None
+    dtype: torch.dtype
+    device: torch.device
 
     def __init__(
         self, model: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | None = None
@@ -96,12 +86,7 @@ class LogDensity:
         Returns:
             The log density at each point, of shape ``()`` or ``(n,)``.
         """
-        points = self._rows(z)
-        (values,) = self._summed(lambda part: self._on_part(points, part))
-        possible = values > -math.inf
-        if points.requires_grad:
-            points.register_hook(lambda g: g if g is None else g.where(possible[:, None], 0))
-        return values.where(possible, -math.inf).reshape(z.shape[:-1])
+        return self._ready_for(z)(z)
 
     def value_and_grad(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate the density and its gradient. On the CPU, repeated calls run as native code.
@@ -114,24 +99,12 @@ class LogDensity:
         Returns:
             The log density at each point, and its gradient in the shape of ``z``.
         """
-        if self._direct is not None and (found := self._direct(z)) is not None:
+        joint, guards = self._traced
+        if (direct := joint.direct) is not None and not guards.broken() and (found := direct(z)):
             return found
         with exclusively():
-            points = self._rows(z).detach()
-            values, gradients = self._summed(
-                lambda part: self._in_chunks(
-                    lambda rows: self._runs.value_and_grad(rows, part),
-                    points,
-                    widths=[(), (self.size,)],
-                )
-            )
-            if self._direct is None and (slopes := self._native_slopes()) is not None:
-                from pyro_devguide.capture.direct import Direct
-
-                self._direct = Direct(slopes, self._quick_check())
-        possible = values > -math.inf
-        values, gradients = values.where(possible, -math.inf), gradients.where(possible[:, None], 0)
-        return values.reshape(z.shape[:-1]), gradients.reshape(z.shape)
+            joint = self._ready_for(z)
+        return joint.value_and_grad(z)
 
     @exclusively()
     def constrain(self, z: Tensor) -> dict[str, Tensor]:
@@ -143,7 +116,8 @@ class LogDensity:
         Returns:
             Each site's value by name, with a first dimension of ``n`` if ``z`` has one.
         """
-        values = self._unpacker.constrain(self._rows(z), self._data.call)
+        joint = self._ready_for(z)
+        values = joint.unpacker.constrain(joint.rows(z), joint.data.call)
         return values if z.dim() == 2 else {name: value[0] for name, value in values.items()}
 
     @exclusively()
@@ -160,14 +134,8 @@ class LogDensity:
             ValueError: If a site is unknown or missing, or its value has the wrong shape or lies
                 outside its support.
         """
-        self._follow_changes()
-        return self._unpacker.unconstrain(sites, self._data.call)
-
-    def _couple(self, name: str, precision: Tensor) -> None:
-        """See `Coordinates.couple`. The graph changes, so the model is captured again."""
-        self._unpacker.coordinates.couple(name, precision)
-        self._runs, self._direct = Vectorized(self._run, independent=False), None
-        self._elements += len(precision) ** 3
+        joint = self._current()
+        return joint.unpacker.unconstrain(sites, joint.data.call)
 
     @exclusively()
     def _trace(self) -> None:
@@ -175,146 +143,62 @@ class LogDensity:
         model, call = self._source
         with Streams(0)("density"), borrowed_generators():
             data = data_of(model, call, Streams(0))
-            if discrete := data.survey.names("discrete"):
-                raise ValueError(
-                    f"Site {discrete[0]!r} is discrete, so it has no place in the vector. "
-                    f"{data.survey.way_to_sum_out(discrete[0])}."
-                )
-            if not data.survey.names("continuous"):
-                raise ValueError("The model has no continuous latent site, so it has no vector.")
-            data.model = padded(data)
-            self._lay_out(data, Request(), init_to_median)
-            self._guards, effect = self._watch(model, call, self._check_structure)
+            _check_sites(data.survey)
+            joint = Joint(data, Request(), init_to_median)
+            guards, effect = joint.watch(model, partial(_check_structure, joint))
         self._captures += 1
         if effect or self._captures > _MOST_CAPTURES:
-            self._runs.give_up(effect or "what the model reads keeps changing")
+            joint.give_up(effect or "what the model reads keeps changing")
         with suppress(*INVALID):  # Then the first point that raises no error is recorded.
-            self._runs.prepare([self._unpacker.start()], next(iter(self._parts())).tensors)
+            joint.runs.prepare([joint.start], next(iter(joint.parts())).tensors)
+        self._traced = joint, guards  # As one, for threads that take no lock.
+        self.size, self.dtype, self.device = joint.size, joint.dtype, joint.device
 
-    def _watch(self, model: Program, call: Call, run: Callable) -> tuple[Guards, str | None]:
-        """Guards on the Python state that the model can reach, and any side effect of ``run``."""
-        roots = {"the model": model, "an argument": (*call[0], *call[1].values())}
-        return guards_for(roots, run, partial(_identities, list(self._data.survey.parameters)))
-
-    def _lay_out(self, data: Data, request: Request, init: Program) -> None:
-        self._data, self._elbo = data, default_elbo(data.survey)
-        self._unpacker = Unpacker.of(data, request, init)
-        self._programs: tuple[Program, Program] = data.model, self._unpacker
-        self._runs = Vectorized(self._run, independent=False, recordable=data.recordable)
-        self._direct = None
-        self._start = start = self._unpacker.start()
-        self.size, self.dtype, self.device = len(start), start.dtype, start.device
-        self._elements = self.size
-
-    def _slopes(self) -> Map | None:
-        """The value and gradient on all the data, if one captured function gives them."""
-        first, *others = islice(self._parts(), 2)
-        if others or first.tensors or first.weight != 1:
-            return None
-        return self._runs.mapped(self._start, (), with_slopes=True)
-
-    def _native_slopes(self) -> Map | None:
-        slopes = self._slopes()
-        return slopes if slopes is not None and slopes.can_be_called else None
-
-    def _quick_check(self) -> Callable[[], bool]:
-        """Whether the model is as it was recorded, without the lock."""
-        guards = self._guards
-        return lambda: not guards.broken()
-
-    def _check_structure(self) -> bool:
-        """Raise for shapes that do not fit their plates. False if the point ends the run early."""
-        point = self._unpacker.start().requires_grad_()
-        run = partial(self._run, point, *next(iter(self._parts())).tensors)
-        lax = {"validate_distributions_pyro": False, "validate_distributions_torch": False}
-        with (
-            poutine.block(),
-            pyro.settings.context(**lax),
-            warnings.catch_warnings(action="ignore"),
-            suppress(FloatingPointError, torch.linalg.LinAlgError),
-        ):
-            self._elements += elements_saved(run)
-            return True
-        return False
-
-    def _follow_changes(self) -> None:
-        if self._runs.recordable and self._guards.broken():
+    def _current(self) -> Joint:
+        joint, guards = self._traced
+        if joint.recordable and guards.broken():
             self._trace()
-        if not (self._runs.recordable or self._warned):
+            joint = self._traced[0]
+        if not (joint.recordable or self._warned):
             self._warned = True
-            message = f"The model is run for each point, because {self._runs.obstacle}."
+            message = f"The model is run for each point, because {joint.runs.obstacle}."
             warnings.warn(message, CaptureWarning, stacklevel=frames.user_level())
+        return joint
 
-    def _rows(self, z: Tensor) -> Tensor:
-        self._follow_changes()
-        if (
-            not isinstance(z, Tensor)
-            or z.dim() not in (1, 2)
-            or z.size(-1) != self.size
-            or not z.numel()
-        ):
+    def _ready_for(self, z: Tensor) -> Joint:
+        joint, size = self._current(), self.size
+        if not isinstance(z, Tensor) or z.dim() not in (1, 2) or z.size(-1) != size or not len(z):
             found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
             raise ValueError(
-                f"z must be a tensor of shape ({self.size},) or (n, {self.size}), but got {found}. "
-                f"The vector holds {self._unpacker.contents()}."
+                f"z must be a tensor of shape ({size},) or (n, {size}), but got {found}. "
+                f"The vector holds {joint.unpacker.contents()}."
             )
-        return z.to(self.device, self.dtype).reshape(-1, self.size)
+        return joint
 
-    def _parts(self) -> Iterable[Part]:
-        return self._data.parts()
 
-    def _summed(self, evaluate: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> list[Tensor]:
-        totals: list[Any] = []
-        for weight, part in self._parts():
-            terms = [term if weight == 1 else weight * term for term in evaluate(part)]
-            totals = [a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
-        return totals
+def _check_sites(survey: Survey) -> None:
+    if discrete := survey.names("discrete"):
+        raise ValueError(
+            f"Site {discrete[0]!r} is discrete, so it has no place in the vector. "
+            f"{survey.way_to_sum_out(discrete[0])}."
+        )
+    if not survey.names("continuous"):
+        raise ValueError("The model has no continuous latent site, so it has no vector.")
 
-    def _on_part(self, points: Tensor, part: Sequence[Tensor]) -> list[Tensor]:
-        """The density at each row, or NaN where validation fails."""
 
-        def evaluate(rows: Tensor) -> list[Tensor]:
-            (log_p, *_), valid = self._runs(len(rows), [rows], part)
-            return [voided(log_p, valid)]
-
-        return self._in_chunks(evaluate, points, [()])
-
-    def _in_chunks(
-        self, evaluate: Callable[[Tensor], Sequence[Tensor]], points: Tensor, widths: list[tuple]
-    ) -> list[Tensor]:
-        """Evaluate in bounded memory. A row that raises an error gets NaNs of ``widths``."""
-        pending = [*reversed(points.split(max(1, CHUNK_ELEMENTS // self._elements)))]
-        done: list[Sequence[Tensor]] = []
-        while pending:
-            rows = pending.pop()
-            try:
-                done.append(evaluate(rows))
-            except INVALID:
-                if len(rows) > 1:
-                    pending += reversed(rows.chunk(2))
-                else:  # As a function of the row, so that there is a gradient to take.
-                    done.append([(rows.sum() * torch.nan).expand(1, *width) for width in widths])
-        if len(done) == 1:
-            return list(done[0])
-        return [torch.cat([t.to(points.device) for t in each]) for each in zip(*done, strict=True)]
-
-    def _at(self, point: Tensor, call: Call) -> Tensor:
-        """One ordinary run of the model."""
-        self._unpacker.point = point
-        try:
-            return -self._elbo.differentiable_loss(*self._programs, *call[0], **call[1])
-        finally:
-            self._unpacker.point = None
-
-    def _run(self, point: Tensor, *part: Tensor) -> Sequence[Tensor]:
-        with self._data.bind(part) as call:
-            return [self._at(point, call)]
+def _check_structure(joint: Joint) -> None:
+    """Raise for shapes that do not fit their plates, and count the elements of a run."""
+    point = joint.unpacker.start().requires_grad_()
+    run = partial(joint.run, point, *next(iter(joint.parts())).tensors)
+    lax = {"validate_distributions_pyro": False, "validate_distributions_torch": False}
+    with (
+        poutine.block(),
+        pyro.settings.context(**lax),
+        warnings.catch_warnings(action="ignore"),
+        suppress(FloatingPointError, torch.linalg.LinAlgError),
+    ):
+        joint.elements += elements_saved(run)
 
 
 def _rebuilt(kind: Any, model: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return kind(model, *args, kwargs=kwargs)
-
-
-def _identities(names: Sequence[str]) -> list[int]:
-    stored = _pyro.stored_tensors()
-    return [id(stored.get(name)) for name in names]

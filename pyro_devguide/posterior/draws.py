@@ -18,11 +18,11 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.guides import AutoGuide
 from pyro_devguide.model.handlers import Collect, Hold, Values
 from pyro_devguide.model.kinds import LATENT
+from pyro_devguide.model.vectorized import chunks, voided
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.posterior.enumeration import default_elbo
 from pyro_devguide.posterior.replicating import Replicating, Replication
 from pyro_devguide.posterior.sweep import Sweep
-from pyro_devguide.posterior.vectorized import chunks, voided
 from pyro_devguide.posterior.watched import shared_sites, watched
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from pyro_devguide import _pyro
 from pyro_devguide.model.handlers import Collect, Hold, Values, full_plates
 from pyro_devguide.model.terms import Entries
+from pyro_devguide.model.vectorized import Vectorized, chunks, voided
 from pyro_devguide.placement import placed_pair
 from pyro_devguide.placement.promotion import has_float64
 from pyro_devguide.posterior.draws import Sampler
@@ -25,7 +26,6 @@ from pyro_devguide.posterior.enumeration import Factor, default_elbo, marginals
 from pyro_devguide.posterior.leaving_out import WHOLE
 from pyro_devguide.posterior.observations import Observations
 from pyro_devguide.posterior.stored import ChainSampler
-from pyro_devguide.posterior.vectorized import Vectorized, chunks, voided
 
 _DEEPEST = 500.0  # Nats below a row's best class. Further down, its probability would underflow.
 

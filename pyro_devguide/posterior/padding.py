@@ -18,7 +18,6 @@ from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_devguide.calls import Program
 from pyro_devguide.data.sources import Data
 from pyro_devguide.errors import INVALID
 from pyro_devguide.model.kinds import kind_of
@@ -31,15 +30,16 @@ _PREFIX = "dg.fit.padding."
 _TRIALS = 3
 
 
-def padded(data: Data) -> Program:
-    """``data.model``, with a density on the masked entries that nothing depends on.
+def pad(data: Data) -> None:
+    """Give ``data.model`` a density on the masked entries that nothing depends on.
 
     Where the likelihood does depend on them, the mask stands for a flat prior, and is left alone.
     """
     names = {name for name in data.survey.names("continuous") if data.survey.sites[name].masked}
     for _ in range(_TRIALS):
         names = names and _without_effect(data, names)
-    return _Padding(frozenset(names))(data.model) if names else data.model
+    if names:
+        data.model = _Padding(frozenset(names))(data.model)
 
 
 def _without_effect(data: Data, names: Collection[str]) -> set[str]:

@@ -16,9 +16,9 @@ from pyro_devguide.model.dry_run import Done
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.kinds import bare
 from pyro_devguide.model.supports import bijection
+from pyro_devguide.model.vectorized import Vectorized
 from pyro_devguide.posterior.coordinates import PriorEntries, location_and_scale, standardise
 from pyro_devguide.posterior.unpacker import Unpacker
-from pyro_devguide.posterior.vectorized import Vectorized
 
 _MOST_SITES = 200  # Recording more takes longer than the search that the draws serve.
 _MOST_UNBATCHED = 64

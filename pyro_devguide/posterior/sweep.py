@@ -18,8 +18,8 @@ from pyro_devguide.data.sources import Data, Part
 from pyro_devguide.errors import FitWarning
 from pyro_devguide.model.handlers import Hold, Values
 from pyro_devguide.model.survey import TracedSite
+from pyro_devguide.model.vectorized import Vectorized, chunks
 from pyro_devguide.placement import placed_pair
-from pyro_devguide.posterior.vectorized import Vectorized, chunks
 
 
 class Sweep:

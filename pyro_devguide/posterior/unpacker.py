@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,12 @@ _MOST_NAMES = 10
 class Unpacker(Noncentred):
     """A guide with no parameters, which gives the sites their shares of a vector.
 
-    The vector is ``point`` if that is set, else a draw from ``posterior()``. Going through a guide
+    The vector is the point that it is `at`, else a draw from ``posterior()``. Going through a guide
     keeps constraints, plates and placement as they are in every other guide.
     """
 
     _finds_coordinates = False
-    point: Tensor | None = None
+    _point: Tensor | None = None
     posterior: Callable[[], Any] | None = None
 
     @classmethod
@@ -56,11 +57,19 @@ class Unpacker(Noncentred):
         return cls.of(data, request, data.survey.init)
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.point is not None:
-            return self.point
+        if self._point is not None:
+            return self._point
         if self.posterior is None:
             return self._init_loc()
         return pyro.sample("dg.fit.latent", self.posterior(), infer={"is_auxiliary": True})
+
+    @contextmanager
+    def at(self, point: Tensor) -> Iterator[None]:
+        self._point = point
+        try:
+            yield
+        finally:
+            self._point = None
 
     def start(self) -> Tensor:
         return self._init_loc().detach().nan_to_num(0.0, 0.0, 0.0)
@@ -89,12 +98,8 @@ class Unpacker(Noncentred):
 
     def values_at(self, point: Tensor, call: Call) -> Values:
         """The sites' values at one point, by a run that can be recorded."""
-        self.point = point
-        try:
-            with poutine.mask(mask=False):
-                return self(*call[0], **call[1])
-        finally:
-            self.point = None
+        with self.at(point), poutine.mask(mask=False):
+            return self(*call[0], **call[1])
 
     def contents(self) -> str:
         sites = list(self._layout.sites.values())

@@ -17,7 +17,7 @@ from torch import Tensor
 from pyro_devguide.errors import listed
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.structure import Numbered
-from pyro_devguide.posterior.vectorized import chunks, voided
+from pyro_devguide.model.vectorized import chunks, voided
 from pyro_devguide.prediction.blocks import Blocks, Grid, find_blocks
 from pyro_devguide.prediction.short_chains import LARGEST_BLOCK, ShortChains
 from pyro_devguide.prediction.unknowns import Unknowns

@@ -19,8 +19,8 @@ from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.kinds import kind_of
 from pyro_devguide.model.supports import bijection
 from pyro_devguide.model.terms import Entries
+from pyro_devguide.model.vectorized import Vectorized
 from pyro_devguide.posterior.replicating import completed
-from pyro_devguide.posterior.vectorized import Vectorized
 
 _PIN = "dg.kept."
 _RULED_OUT = -1e9  # Pyro's contractions subtract maxima, which must be finite.

@@ -38,7 +38,6 @@ from pyro_devguide.model.supports import bijection
 from pyro_devguide.model.survey import Survey
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.promotion import InFloat64
-from pyro_devguide.posterior.padding import padded
 from pyro_devguide.rng import Streams
 from pyro_devguide.sampling import starts
 from pyro_devguide.sampling.options import Options, columns_of
@@ -155,8 +154,7 @@ class Session:
     def follow_changes(self) -> None:
         """After the user's code has run: a model that it keeps changing is run in Python."""
         if self.density.recordable and (name := self._guards.broken()):
-            self.density._runs.give_up(f"{name} changed between two transitions")
-            self.density._direct = None
+            self.density.give_up(f"{name} changed between two transitions")
             self._renew(self.density)
             self._warn_if_eager()
 
@@ -225,16 +223,15 @@ class Session:
                 survey = Survey.of(promoted(self.model), *self.call)
             _check_sites(survey)
             data = Data(promoted(self.model), self.call, survey)
-            data.model = padded(data)
             density = TrainingDensity(data, Request(), inits[1], self._may_noncentre)
             self._guards, effect = self._watch(density)
         if effect:
-            density._runs.give_up(effect)
+            density.give_up(effect)
         density.compile()
         return density
 
     def _watch(self, density: TrainingDensity) -> tuple[Guards, str | None]:
-        return density._watch(self.model, self.call, density._validate)
+        return density.watch(self.model, density.validate)
 
     def _starts(self, density: TrainingDensity, count: int, initial: Any) -> Tensor:
         if density.coordinates is not None:
@@ -272,7 +269,7 @@ class Session:
             can_promote = density.data.can_be_promoted and density.recordable
             if can_promote and differs_in_float64(density, points, points[:0]):
                 density = self._density(density.dtype)
-            if density is not self.density or density._native_slopes() is None:
+            if density is not self.density or density.native_slopes() is None:
                 self._renew(density)
             if arrives and left > 2 and density.coordinates and self.warmup >= 2 * _LEAST_WARMUP:
                 self._recentre(points.to(density.dtype))
@@ -304,7 +301,7 @@ class Session:
 
     def _warn_if_eager(self) -> None:
         if not self.density.recordable:
-            message = f"The model is run for each gradient, because {self.density._runs.obstacle}."
+            message = f"The model is run for each gradient, because {self.density.runs.obstacle}."
             warnings.warn(message, CaptureWarning, stacklevel=frames.user_level())
 
 

@@ -51,7 +51,7 @@ def by_strategy(density: TrainingDensity, chains: int, strategy: Program) -> Ten
 
 def at_values(density: TrainingDensity, values: Mapping[str, Tensor]) -> Tensor:
     """Each of ``values`` has a row for each chain."""
-    points = _noncentred(density, density.unconstrain(values))
+    points = _noncentred(density, density.unpacker.unconstrain(values, density.data.call))
     return _first_possible(density, lambda _: points, 1, "initial_params have no density")
 
 
@@ -78,7 +78,7 @@ def _blame(density: TrainingDensity, point: Tensor, gradient: Tensor, fault: str
     try:
         with poutine.block(), pyro.settings.context(validate_infer=True), warnings.catch_warnings():
             warnings.filterwarnings("error", "The loss is", RuntimeWarning)
-            density._run(point)
+            density.run(point)
     except (*INVALID, RuntimeWarning) as error:
         raise ValueError(f"{fault}. {error}") from error
     raise ValueError(f"{fault}. Look for missing data, or for values outside a support.")

@@ -10,7 +10,7 @@ import torch
 
 import pyro_devguide as dg
 from pyro_devguide.fitting.checks import psis
-from pyro_devguide.posterior.vectorized import Vectorized
+from pyro_devguide.model.vectorized import Vectorized
 from tests.support.posteriors import quiet_fit, regression, regression_data
 
 

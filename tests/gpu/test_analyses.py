@@ -123,7 +123,7 @@ def test_tf32_is_named_as_what_keeps_chains_from_running(gpu, request):
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
     x, y = (each.to(gpu) for each in regression_data(dtype=torch.float32))
-    assert "TF32" in Target(dg.LogDensity(regression, x, y)).obstacle()
+    assert "TF32" in Target(dg.LogDensity(regression, x, y)._current()).obstacle()
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from tests.support.sanitisers import run_sanitised
 
 def started(model, *args):
     """Chains that know nothing of the posterior."""
-    density = dg.LogDensity(model, *args)
+    density = dg.LogDensity(model, *args)._current()
     chains, points = SupervisedChains(Target(density), Streams(0)), torch.randn(32, density.size)
     points = points.to(density.device, density.dtype)
     chains.start_from(points, density.value_and_grad(points)[1])
@@ -83,7 +83,7 @@ def test_half_a_period_reflects_a_normal_and_a_wild_step_diverges(kernel):
 @pytest.mark.parametrize("duration", [0.0, 9.0])
 def test_nuts_leaves_a_skewed_law_as_it_is_even_with_coarse_steps(duration):
     law = dist.Gamma(torch.tensor([2.0, 9.0]).double(), 1.0)
-    target = Target(dg.LogDensity(lambda: pyro.sample("x", law.to_event(1))))
+    target = Target(dg.LogDensity(lambda: pyro.sample("x", law.to_event(1)))._current())
     exact, metric = law.sample([4]).log(), Metric.diagonal(torch.ones(2).double())
     coarse = Trajectory(metric, np.full(4, 0.45), 31, duration, True, True)
     block = NativeKernel(target, exact, Streams(0)).run(exact, coarse, 0, 40_000)

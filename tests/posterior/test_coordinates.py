@@ -82,7 +82,7 @@ def test_a_loop_whose_precisions_follow_the_noise():
 
 def test_coupled_entries():
     density, root = noncentred(grouped, Y, PRIORS["normal"]), torch.randn(6, 3).double()
-    density._couple("effect", root @ root.T)
+    density.couple("effect", root @ root.T)
     assert_same_posterior(density, grouped, Y, PRIORS["normal"])
 
 
@@ -92,7 +92,7 @@ def test_a_coupled_process():
         pyro.sample("effect", dist.MultivariateNormal(y, scale_tril=scale * MIXING))
 
     density = noncentred(model, Y)
-    density._couple("effect", MIXING.T @ MIXING)
+    density.couple("effect", MIXING.T @ MIXING)
     assert_same_posterior(density, model, Y)
 
 

@@ -77,7 +77,7 @@ def test_values_and_gradients_are_those_of_pyros_potential_before_and_after_comp
     torch.testing.assert_close(density.unconstrain(sites), points)
     for _ in range(100):
         torch.testing.assert_close(density.value_and_grad(points), (expected, slopes))
-    assert density._direct is not None
+    assert density._current().direct is not None
     assert not runs_model(lambda: density(points))
 
 

@@ -37,7 +37,7 @@ def couple(density: TrainingDensity, point: Tensor, sds: Tensor) -> Tensor:
         value, *_, unit = (each[mask] for each in unpacker.entries(point, call))
         if found := _observation(density, values, name, value, 0.3 * unit):
             unpacker.coordinates.anchor[mask] = found[1]
-            density._couple(name, found[0])
+            density.couple(name, found[0])
             return mask
     return unpacker.mask([])
 

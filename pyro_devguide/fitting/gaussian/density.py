@@ -20,14 +20,14 @@ from pyro_devguide.capture.strict import excuse
 from pyro_devguide.data.sources import Data, Part
 from pyro_devguide.errors import INVALID
 from pyro_devguide.model.handlers import Collect
+from pyro_devguide.model.vectorized import elements_saved, rounding_noise, voided
 from pyro_devguide.parallel import ALONE, Team
 from pyro_devguide.placement.choice import FAULTS, Request
 from pyro_devguide.placement.promotion import InFloat64
 from pyro_devguide.posterior.coordinates import Coordinates
-from pyro_devguide.posterior.density import LogDensity
+from pyro_devguide.posterior.joint import Joint
 from pyro_devguide.posterior.prior_points import PriorPoints
 from pyro_devguide.posterior.unpacker import Unpacker
-from pyro_devguide.posterior.vectorized import Vectorized, elements_saved, rounding_noise, voided
 from pyro_devguide.posterior.watched import watched
 from pyro_devguide.rng import private_rng
 
@@ -36,8 +36,8 @@ _MANY_SITES = 2000
 _FAR_GUESSES = 64
 
 
-class TrainingDensity(LogDensity):
-    """Calling it covers at most a few minibatches. No guards watch the model during a fit.
+class TrainingDensity(Joint):
+    """A `Joint` on at most a few minibatches, with guesses at where its mass lies.
 
     Args:
         request: The device and dtype that the user's guide asks for.
@@ -49,8 +49,8 @@ class TrainingDensity(LogDensity):
         self, data: Data, request: Request, init: Program, noncentre: bool = False
     ) -> None:
         request = request._replace(dtype=torch.float64) if data.promotion else request
-        self._lay_out(data, request, init)
-        self.data, self.unpacker, self._watched = data, self._unpacker, 0
+        super().__init__(data, request, init)
+        self._watched = 0
         if noncentre:
             self.unpacker.noncentre(data.call, data.survey)
         self.coordinates: Coordinates | None = getattr(self.unpacker, "coordinates", None)
@@ -61,16 +61,7 @@ class TrainingDensity(LogDensity):
         """Whether calling this object covers all the data, rather than a fixed sample of it."""
         self.guesses = self._guesses(request)
         """Eight points to search from, the most promising first."""
-        self.elements = self._elements = self.size + self._validate()
-
-    def __copy__(self) -> TrainingDensity:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _direct=None)
-        return twin
-
-    @property
-    def recordable(self) -> bool:
-        return self._runs.recordable
+        self.elements += self.validate()
 
     @property
     def cost(self) -> int:
@@ -86,8 +77,8 @@ class TrainingDensity(LogDensity):
         if not (self.data.can_be_promoted and self.data.recordable):
             return self
         wide = copy.copy(self)
-        wide._programs = InFloat64()(self._programs[0]), InFloat64()(self._programs[1])
-        wide._runs = Vectorized(wide._run, independent=False, recordable=self.recordable)
+        model, guide = self._programs
+        wide._record_anew((InFloat64()(model), InFloat64()(guide)), self.recordable)
         wide.dtype = torch.float64
         try:
             wide.values(self.guesses[:1])
@@ -105,25 +96,25 @@ class TrainingDensity(LogDensity):
         data, sharding = self.data, self.data.sharding
         share = self if sharding is None else copy.copy(self)
         if sharding is not None:
-            share._programs, share.sample = sharding.wrap(*self._programs), []
-            share._runs = Vectorized(share._run, independent=False, recordable=data.recordable)
+            share._record_anew(sharding.wrap(*self._programs), data.recordable)
+            share.sample = []
             for weight, part in self.sample:
                 with data.bind(part) as call:
                     plan = sharding.plan(*self._programs, call)
                 share.sample.append(Part(weight * plan.share.weight, part))
-        share._runs.prepare([self.guesses[0]], self.sample[0].tensors)
+        share.runs.prepare([self.guesses[0]], self.sample[0].tensors)
         return share
 
     def compile(self) -> None:
         """Go to native code now, where that is quicker, since a fit makes thousands of calls."""
-        if self.data.sharding is None and (slopes := self._slopes()) is not None:
+        if self.data.sharding is None and (slopes := self.slopes()) is not None:
             slopes(self.guesses[:1], (), math.inf)
 
     def confirm(self, mode: Tensor) -> None:
         """Give up the native code if it is wrong where that matters most."""
-        if self.data.sharding is None and (slopes := self._slopes()) is not None:
+        if self.data.sharding is None and (slopes := self.slopes()) is not None:
             slopes.confirm(mode)
-            self._direct = self._direct if slopes.can_be_called else None
+            self.direct = self.direct if slopes.can_be_called else None
 
     def centred(self, points: Tensor) -> Tensor:
         """Points of the model's own coordinates, with each non-centred entry at its middle."""
@@ -163,21 +154,46 @@ class TrainingDensity(LogDensity):
 
     def in_step(self, points: Tensor, call: Call) -> Tensor:
         """Each row's density on the next minibatch, as a step that is being recorded needs it."""
-        if not self.data.survey.parameters and (slopes := self._native_slopes()) is not None:
+        if not self.data.survey.parameters and (slopes := self.native_slopes()) is not None:
             both = slopes.call(points)
             return both[:, 0] + ((points - points.detach()) * both[:, 1:]).sum(1)
         part = self.data.next_part()
         if self.data.fixed_call and self.recordable:
-            (log_p, _), valid = self._runs(len(points), [points], part)
+            (log_p, _), valid = self.runs(len(points), [points], part)
             return voided(log_p, valid)
         with poutine.block(hide_types=["sample"]), self.data.bind(part):
             return torch.stack([self._at(point, call) for point in points])
+
+    def validate(self) -> int:
+        """Run the model at the first guess where it has a density, and count the elements."""
+        errors = []
+        for index, point in enumerate(itertools.chain(self.guesses, self._far_guesses())):
+            try:
+                with poutine.block(), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "The loss is", RuntimeWarning)
+                    inputs = point.clone().requires_grad_(), *self.sample[0].tensors
+                    elements = elements_saved(partial(self.run, *inputs))
+                self.guesses[0] = point if index else self.guesses[0]
+                return elements
+            except INVALID as error:
+                errors.append(error)
+        raise errors[0]
+
+    def parts(self) -> list[Part]:
+        return self.sample
+
+    def run(self, point: Tensor, *part: Tensor) -> Sequence[Tensor]:
+        with Collect() as found:
+            (log_p,) = super().run(point, *part)
+        values = watched(self.data, found.values).detach()
+        self._watched = len(values)
+        return log_p, values
 
     def _with_watched(
         self, points: Tensor, part: Sequence[Tensor], calls_to_come: int = 0
     ) -> list[Tensor]:
         def evaluate(rows: Tensor) -> list[Tensor]:
-            (log_p, values), valid = self._runs.values(rows, part, calls_to_come)
+            (log_p, values), valid = self.runs.values(rows, part, calls_to_come)
             return [voided(log_p, valid), values]
 
         return self._in_chunks(evaluate, points, [(), (self._watched,)])
@@ -195,21 +211,6 @@ class TrainingDensity(LogDensity):
         wider = [drawn, 2 * centre - drawn, centre + jitter[3], drawn + jitter[4], *jitter[5:]]
         return torch.stack(first + wider)
 
-    def _validate(self) -> int:
-        """Run the model at the first guess where it has a density, and count the elements."""
-        errors = []
-        for index, point in enumerate(itertools.chain(self.guesses, self._far_guesses())):
-            try:
-                with poutine.block(), warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "The loss is", RuntimeWarning)
-                    inputs = point.clone().requires_grad_(), *self.sample[0].tensors
-                    elements = elements_saved(partial(self._run, *inputs))
-                self.guesses[0] = point if index else self.guesses[0]
-                return elements
-            except INVALID as error:
-                errors.append(error)
-        raise errors[0]
-
     def _far_guesses(self) -> Iterator[Tensor]:
         """Ever wider points, for data that most of the prior makes impossible."""
         count = min(_FAR_GUESSES, _MANY_SITES // len(self.data.survey.sites))
@@ -219,23 +220,7 @@ class TrainingDensity(LogDensity):
             yield centre + spread * (torch.randn_like(centre) / 4 + torch.randn_like(centre[0]))
             yield centre + spread * torch.randn_like(centre)
 
-    def _follow_changes(self) -> None:
-        pass
-
-    def _quick_check(self) -> Callable[[], bool]:
-        return lambda: True
-
-    def _parts(self) -> list[Part]:
-        return self.sample
-
     def _summed(self, evaluate: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> list[Tensor]:
         # A model's own noise, such as dropout's, would leave the ranks' generators out of step.
         with private_rng(*self.data.survey.devices) if self.data.sharding else nullcontext():
             return super()._summed(evaluate)
-
-    def _run(self, point: Tensor, *part: Tensor) -> Sequence[Tensor]:
-        with Collect() as found:
-            (log_p,) = super()._run(point, *part)
-        values = watched(self.data, found.values).detach()
-        self._watched = len(values)
-        return log_p, values

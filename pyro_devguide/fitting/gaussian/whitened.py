@@ -25,11 +25,11 @@ from pyro_devguide.fitting.gaussian.start import DENSE_LIMIT, Search, refine_mea
 from pyro_devguide.fitting.loop.optimiser import network_rates
 from pyro_devguide.fitting.loop.parameters import forget, fresh, stored
 from pyro_devguide.fitting.loop.trainer import STEP_ELEMENTS, Trainer, choosing_rows, initialise
+from pyro_devguide.model.vectorized import CHUNK_ELEMENTS, chunks
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.posterior import noncentred
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.unpacker import Unpacker
-from pyro_devguide.posterior.vectorized import CHUNK_ELEMENTS, chunks
 from pyro_devguide.rng import Streams
 
 _LOW_RANK_LIMIT, _RANK = 20_000, 8

@@ -23,10 +23,10 @@ from pyro_devguide.data.sources import Data
 from pyro_devguide.elbo import SurrogateELBO, TraceEnum_ELBO
 from pyro_devguide.errors import INVALID
 from pyro_devguide.fitting.loop.parameters import stored
+from pyro_devguide.model.vectorized import elements_saved
 from pyro_devguide.placement.promotion import unpromoted
 from pyro_devguide.posterior.draws import Sampler
 from pyro_devguide.posterior.enumeration import default_elbo
-from pyro_devguide.posterior.vectorized import elements_saved
 from pyro_devguide.posterior.watched import watched_owners
 from pyro_devguide.rng import Streams
 

@@ -21,7 +21,7 @@ def density_of_counts(rows):
     x = torch.randn(rows, 3, dtype=torch.float64)
     y = torch.poisson(x[:, 0].exp())
     density = dg.LogDensity(counts, x, y)
-    while density._direct is None:
+    while density._current().direct is None:
         density.value_and_grad(x[0])
     return density, x, y
 
@@ -31,7 +31,7 @@ def slopes_by_hand(weights, x, y):
 
 
 def test_data_of_another_length_use_the_same_library():
-    first, second = (density_of_counts(rows)[0]._direct.slopes for rows in (700, 1013))
+    first, second = (density_of_counts(rows)[0]._current().direct.slopes for rows in (700, 1013))
     assert first.executable.source == second.executable.source
 
 
@@ -115,7 +115,7 @@ with ThreadPoolExecutor(3) as pool:
     list(pool.map(density.value_and_grad, 0.1 * x[:300]))
     list(pool.map(density.value_and_grad, 0.1 * x[:300].view(30, 10, 3)))
     print("clean", file=sys.stderr, flush=True)
-    shared = density._direct.slopes.workspace()[0]  # The sanitiser must see this.
+    shared = density._current().direct.slopes.workspace()[0]  # The sanitiser must see this.
     list(pool.map(lambda _: shared.run(), range(300)))
 """
 
