@@ -135,7 +135,7 @@ class AutoHierarchicalNormalMessenger(
 
     def _loc_and_scale(self, name: str, prior: Any, transform: Transform) -> Any:
         loc, scale, *weight = self._get_params(name, prior)
-        return (loc + weight[0] * transform.inv(widened(prior).mean) if weight else loc), scale
+        return (loc + weight[0] * _free_mean(prior, transform, loc) if weight else loc), scale
 
     def _get_params(self, name: str, prior: Any) -> Any:
         if self._is_mean_field(name):
@@ -143,7 +143,7 @@ class AutoHierarchicalNormalMessenger(
         if not self._has_parameters(name):
             loc, event_dim = self._initial_loc(name, prior)
             with torch.no_grad():
-                mean = self._bijection(name, prior).inv(widened(prior).mean)
+                mean = _free_mean(prior, self._bijection(name, prior), loc)
                 offset = self._init_weight * self._adjust_plates(mean, event_dim)
             self._create(name, loc - offset, event_dim)
             if self.weight_type == "scalar":
@@ -196,3 +196,11 @@ class AutoRegressiveMessenger(autoguide.AutoRegressiveMessenger, AutoMessenger):
             loc, event_dim = self._initial_loc(name, prior)
             self._create(name, loc * (1 - self._init_scale), event_dim)
         return self._read(name, "locs", "scales")
+
+
+def _free_mean(prior: Any, transform: Transform, like: torch.Tensor) -> torch.Tensor:
+    """A prior's mean in unconstrained space, or zero where it has none."""
+    try:
+        return transform.inv(widened(prior).mean).nan_to_num(0.0, 0.0, 0.0)
+    except NotImplementedError:
+        return like.new_zeros(())

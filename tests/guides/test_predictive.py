@@ -50,7 +50,7 @@ def test_sites_shapes_and_dtypes_are_pyros(options, args):
 
 
 def test_each_draw_follows_its_own_latents(monkeypatch):
-    monkeypatch.setattr("pyro_devguide.guides.machinery.batched_draws._ELEMENTS_AT_ONCE", 50_000)
+    monkeypatch.setattr("pyro_devguide.model.vectorized.CHUNK_ELEMENTS", 50_000)
     draws = dg.Predictive(unbroadcastable, guide=its_guide, num_samples=4000)(X)
     slopes, side = draws["slopes"].view(4000, 2), draws["side"].view(4000, 1)
     mean = slopes @ X.T + slopes.gather(1, side)

@@ -245,3 +245,31 @@ def test_bounds_held_by_the_model_allow_any_call_that_pyro_allows():
     lower.fill_(0.9)
     with pyro.plate("draws", 7):
         assert (guide(torch.ones(3, 2))["u"] > 0.9).all()
+
+
+@families(*MESSENGERS)
+@pytest.mark.parametrize(
+    "prior", [dist.HalfCauchy(1.0), dist.InverseGamma(1.0, 1.0)], ids=["infinite", "absent"]
+)
+def test_a_prior_with_no_finite_mean_is_fitted(family, prior):
+    def model(y):
+        scale = pyro.sample("scale", prior)
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(0.0, scale), obs=y)
+
+    y = 2 * torch.randn(400)
+    guide = family(model)
+    svi = dg.SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.997}), dg.Trace_ELBO())
+    for _ in range(1500):
+        svi.step(y)
+    torch.testing.assert_close(guide.median(y)["scale"], y.std(), rtol=0.05, atol=0)
+
+
+def test_quantiles_of_a_model_that_branches_on_a_draw_cover_both_ways():
+    def model():
+        sign = pyro.sample("sign", dist.Normal(0.0, 1.0))
+        pyro.sample("level", dist.Normal(5.0 if sign > 0 else -5.0, 1.0))
+
+    guide = dg.AutoHierarchicalNormalMessenger(model)
+    low, high = guide.quantiles([0.25, 0.75])["level"]
+    assert float(high - low) == pytest.approx(10, abs=0.1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import pyro
@@ -16,9 +17,8 @@ from pyro_devguide.capture.runtime.base import BAD_VALUE
 from pyro_devguide.capture.strict import excuse
 from pyro_devguide.errors import first_line
 from pyro_devguide.model.handlers import Values
+from pyro_devguide.model.vectorized import Vectorized, chunks
 from pyro_devguide.rng import borrowed_generators, generator_states
-
-_ELEMENTS_AT_ONCE = 2**23
 
 
 class DrawRecipe(NamedTuple):
@@ -36,7 +36,7 @@ class DrawRecipe(NamedTuple):
 
 
 class BatchedDraws:
-    """Many draws of a guide and a model, as one recorded and vectorised run.
+    """Many draws of a guide and a model, by a `Vectorized` that guards keep true.
 
     ``obstacle`` says why the last call gave nothing.
     """
@@ -71,34 +71,31 @@ class BatchedDraws:
         return found
 
     def _record(self, draws: DrawRecipe) -> None:
-        # Imported here, so that a torch whose private interfaces have moved costs only speed.
-        from pyro_devguide.capture.function import CapturedFunction
-
         def one(*row: Tensor) -> list[Tensor]:
             values = draws.one(dict(zip(draws.rows, row, strict=True)))
             return [values[name] for name in self._shapes]
 
-        def record() -> None:
-            self._function = CapturedFunction.record(one, *(v[0] for v in draws.rows.values()))
-
+        runs = Vectorized(one, independent=True)
+        record = partial(runs.prepare, [rows[0] for rows in draws.rows.values()])
         roots = {"the model": draws.roots, "the param store": pyro.get_param_store()}
-        with torch.no_grad():
-            guards, side_effect = guards_for(roots, record, torch_settings)
-        if side_effect or self._function.graph.written:
-            raise Uncapturable(side_effect or "it changes a tensor from outside in place")
+        guards, side_effect = guards_for(roots, record, torch_settings)
+        if side_effect or (function := record()) is None:
+            raise Uncapturable(side_effect or runs.obstacle)
+        self._function = function
         self._guards = guards, Guards([], self._function.inputs.watched)
 
     @torch.no_grad()
     def _draw(self, rows: Sequence[Tensor], count: int) -> Values:
-        size = max(1, _ELEMENTS_AT_ONCE // self._function.graph.elements)
         found: Values = {}
-        for start in range(0, count, size):
+        start = 0
+        for size in chunks(count, self._function.graph.elements):
             own = [each[start : start + size].contiguous() for each in rows]
-            outputs, valid = self._function.map(min(size, count - start), own, (), True)
+            outputs, valid = self._function.map(size, own, (), True)
             if not valid.all():
                 raise Uncapturable("a draw fails validation, or takes another branch")
             for (name, shape), output in zip(self._shapes.items(), outputs, strict=True):
                 if name not in found:
                     found[name] = output.new_empty((count, *shape))
-                found[name][start : start + size] = output.reshape(len(output), *shape)
+                found[name][start : start + size] = output.reshape(size, *shape)
+            start += size
         return found

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.poutine.util import site_is_subsample
-from torch.overrides import TorchFunctionMode
 
 from pyro_devguide.model.handlers import Values, full_plates
+from pyro_devguide.model.vectorized import Vectorized, chunks
 from pyro_devguide.placement.ambient import Ambient
 from pyro_devguide.placement.choice import FAULTS
 from pyro_devguide.placement.place import Place
@@ -21,7 +20,7 @@ from pyro_devguide.rng import private_rng
 
 Levels = Sequence[float] | torch.Tensor
 _DRAWS, _LOOPED_DRAWS, _FEWEST_DRAWS = 20_000, 2_000, 200
-_ELEMENTS_KEPT, _ELEMENTS_AT_ONCE = 2**26, 2**22
+_ELEMENTS_KEPT = 2**26
 
 
 def latent_sites(trace: Any) -> dict[str, Any]:
@@ -79,35 +78,32 @@ def draw_many(draw: Callable[[], Values], width: int, free_dim: int | None = Non
     """Stack many results of ``draw``, which handles about ``width`` numbers each time.
 
     If ``draw`` broadcasts over an outer plate, ``free_dim`` is a dimension for it. Otherwise it
-    runs a model that need not broadcast, so it goes through ``vmap``, or failing that a loop.
+    runs a model that need not broadcast, so it is recorded, or failing that run fewer times.
     """
     example = draw()
     kept = max(1, sum(value.numel() for value in example.values()))
     count = max(_FEWEST_DRAWS, min(_DRAWS, _ELEMENTS_KEPT // kept))
-    size = max(1, min(count, _ELEMENTS_AT_ONCE // max(width, kept)))
 
-    def batch() -> Values:
-        if free_dim is None:
-            with _BatchedNoise(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                return torch.vmap(lambda _: draw(), randomness="different")(torch.empty(size))
+    def one() -> list[torch.Tensor]:
+        with poutine.mask(mask=False):
+            values = draw()
+        return [values[name] for name in example]
+
+    def broadcast(size: int) -> Sequence[torch.Tensor]:
         with pyro.plate("_summary_draws", size, dim=free_dim):
-            return {k: v.reshape(size, *example[k].shape) for k, v in draw().items()}
+            values = draw()
+        return [values[name].reshape(size, *like.shape) for name, like in example.items()]
 
-    try:
-        batches = [batch() for _ in range(-(-count // size))]
-        return {name: torch.cat([b[name] for b in batches]) for name in example}
-    except FAULTS:
-        draws = [draw() for _ in range(min(count, _LOOPED_DRAWS))]
-        return {name: torch.stack([d[name] for d in draws]) for name in example}
-    finally:
-        draw()  # Leaves caches holding ordinary tensors.
-
-
-class _BatchedNoise(TorchFunctionMode):
-    """Samplers fill an empty tensor with noise, which ``vmap`` allows only if it is batched."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("normal_", "uniform_", "exponential_", "cauchy_"):
-            args = (torch.rand_like(args[0]), *args[1:])
-        return func(*args, **(kwargs or {}))
+    runs, batches = Vectorized(one, independent=True), []
+    with suppress(*FAULTS):
+        if free_dim is not None:
+            batches = [broadcast(size) for size in chunks(count, 2 * max(width, kept))]
+        elif (function := runs.prepare(())) is not None:
+            found = [runs(size) for size in chunks(count, max(function.graph.elements, kept))]
+            if all(valid.all() for _, valid in found):
+                batches = [values for values, _ in found]
+    if not batches:
+        runs.give_up("no one recording holds for all the draws")
+        batches = [runs(min(count, _LOOPED_DRAWS))[0]]
+    draw()  # Leaves caches holding ordinary tensors.
+    return dict(zip(example, map(torch.cat, zip(*batches, strict=True)), strict=True))
