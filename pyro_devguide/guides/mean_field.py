@@ -21,6 +21,7 @@ from pyro_devguide.guides.machinery.summaries import Levels, parse_levels
 from pyro_devguide.guides.machinery.transforming import Marginals, TransformingGuide
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.layout import Site
+from pyro_devguide.model.supports import unmixed
 from pyro_devguide.placement.choice import Request
 from pyro_devguide.placement.place import tensors_in
 
@@ -111,7 +112,7 @@ class AutoDelta(autoguide.AutoDelta, TransformingGuide):
         {'mean': tensor(2.)}
     """
 
-    _transform_for = staticmethod(transform_to)
+    _transform_for = staticmethod(lambda support: transform_to(unmixed(support)))
     median = TransformingGuide.median
 
     def __init__(
@@ -134,11 +135,12 @@ class AutoDelta(autoguide.AutoDelta, TransformingGuide):
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         TransformingGuide._setup_prototype(self, *args, **kwargs)
         for site in self._layout.sites.values():
-            value, constraint = site.initial.clone(), constraints.real
+            value = site.initial.clone()
+            constraint: constraints.Constraint = constraints.real
             # Bounds that were seen for one batch alone cannot constrain all rows.
             per_row = any(bound.numel() > 1 for bound in tensors_in(site.support))
             if not per_row or site.first_value.shape == value.shape:
-                value, constraint = site.transform(value), site.support
+                value, constraint = site.transform(value), unmixed(site.support)
             assign(self, site.key, PyroParam(value, constraint, site.declared(site.event_dim)))
 
     def _unconstrained(self, site: Site) -> torch.Tensor:

@@ -16,7 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from pyro_devguide import _pyro
 from pyro_devguide.model.kinds import bare
 from pyro_devguide.model.probes import Broadcasting, init_to_origin
-from pyro_devguide.model.supports import bijection, round_into
+from pyro_devguide.model.supports import bijection, round_into, unmixed
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
 
@@ -47,9 +47,11 @@ def initial_value(init_fn: Callable[[Any], Any], msg: Any) -> tuple[torch.Tensor
         try:
             given = init_fn(site)
         except NotImplementedError:
-            if not isinstance(bare(prior), ImproperUniform):
+            is_mixture = unmixed(support := prior.support) is not support
+            if not (is_mixture or isinstance(bare(prior), ImproperUniform)):
                 raise
-            # A flat prior has no draws, so start as Stan does: within 2 of unconstrained zero.
+            # A flat prior has no draws, and Pyro has no map onto a mixture's support.
+            # So start as Stan does: within 2 of unconstrained zero.
             transform = bijection(site["fn"].support)
             given = transform(4 * torch.rand_like(transform.inv(init_to_origin(site))) - 2)
     if not isinstance(given, (torch.Tensor, float, int)):

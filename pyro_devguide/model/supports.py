@@ -51,17 +51,27 @@ def snapshot(support: Any, place: Place) -> Any:
     return map_tensors(compact, support)
 
 
+def unmixed(support: Any) -> Constraint:
+    """A mixture's support as one that torch can map onto. Any other is returned as it is."""
+    inner = support
+    while isinstance(inner, constraints.independent):
+        inner = inner.base_constraint
+    if not isinstance(inner, constraints.MixtureSameFamilyConstraint):
+        return support
+    hull = _covering(core(inner))
+    extra_dims = support.event_dim - hull.event_dim
+    return constraints.independent(hull, extra_dims) if extra_dims else hull
+
+
 def bijection(support: Constraint) -> Transform:
     """Torch's ``biject_to``, extended to the mixtures and matrices that it leaves out."""
     try:
-        return biject_to(support)
+        return biject_to(unmixed(support))
     except NotImplementedError:
         inner = core(support)
-        is_matrix = isinstance(inner, (*_DEFINITE, type(constraints.lower_cholesky)))
-        if inner is support and not is_matrix:
+        if not isinstance(inner, (*_DEFINITE, type(constraints.lower_cholesky))):
             raise
-    squared = isinstance(inner, _DEFINITE)
-    transform = _CholeskyEntries(squared) if is_matrix else biject_to(_covering(inner))
+    transform = _CholeskyEntries(squared=isinstance(inner, _DEFINITE))
     extra_dims = support.event_dim - inner.event_dim
     return IndependentTransform(transform, extra_dims) if extra_dims else transform
 

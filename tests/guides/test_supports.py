@@ -273,3 +273,21 @@ def test_quantiles_of_a_model_that_branches_on_a_draw_cover_both_ways():
     guide = dg.AutoHierarchicalNormalMessenger(model)
     low, high = guide.quantiles([0.25, 0.75])["level"]
     assert float(high - low) == pytest.approx(10, abs=0.1)
+
+
+# One planar flow cannot be so narrow, and a guide that reuses this prior has only score gradients.
+@families(without=["flow", "regressive_messenger"])
+@pytest.mark.parametrize("component", [dist.Normal, dist.LogNormal])
+def test_a_mixture_prior_is_fitted(family, component):
+    def model(y):
+        parts = component(torch.zeros(2), torch.tensor([1.0, 3.0]))
+        prior = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), parts)
+        level = pyro.sample("level", prior.expand([2]).to_event(1))
+        pyro.sample("y", dist.Normal(level, 0.05).to_event(1), obs=y)
+
+    y = torch.tensor([0.7, 1.5])
+    guide = family(model)
+    svi = dg.SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.995}), dg.Trace_ELBO())
+    for _ in range(800):
+        svi.step(y)
+    torch.testing.assert_close(guide.median(y)["level"], y, rtol=0, atol=0.05)
