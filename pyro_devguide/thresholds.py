@@ -89,6 +89,10 @@ class Thresholds:
     """The same spread where float64 offers no comparison. That estimate runs several times high."""
     spacing: float = 0.4
     """The gap between neighbouring numbers of the draws' dtype. Rounding moves by half of it."""
+    near_one: float = 1e-12
+    share_near_one: float = 0.03
+    """No float64 lies within 1e-16 of 1, so a probability's mass there is lost. With this share of
+    its draws within ``near_one`` of 1, that can be a twentieth, which moves a mean by 0.1."""
 
     # Whether a model and its data are those of a fit
 

@@ -14,7 +14,7 @@ from torch.distributions import LogNormal
 
 from pyro_devguide.model.handlers import Values
 from pyro_devguide.model.overflow import overflows
-from pyro_devguide.model.supports import is_half_line
+from pyro_devguide.model.supports import is_half_line, is_unit_interval
 from pyro_devguide.model.vectorized import Vectorized, chunks
 from pyro_devguide.posterior.joint import Joint
 from pyro_devguide.thresholds import THRESHOLDS
@@ -100,6 +100,11 @@ class Target:
         """Whether a point has no density because of overflow, and not because of a constraint."""
         with poutine.block(), warnings.catch_warnings(action="ignore"):
             return overflows(partial(self.density.run, point))
+
+    def probabilities(self) -> list[str]:
+        """The sites whose values lie between 0 and 1."""
+        sites = self.unpacker._layout.sites
+        return [name for name in self.names if is_unit_interval(sites[name].support)]
 
     def sd_limits(self) -> Tensor:
         """For each value, the largest Monte Carlo error of its sd, as a share of it."""

@@ -7,9 +7,10 @@ import math
 from typing import Any
 
 import torch
+from pyro.distributions.constraints import corr_matrix
 from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
-from torch.distributions.transforms import IndependentTransform
+from torch.distributions.transforms import ComposeTransform, IndependentTransform
 
 from pyro_devguide.placement.place import Place, is_half, map_tensors, tensors_in
 
@@ -27,6 +28,10 @@ def core(support: Any) -> Any:
 def is_half_line(support: Any) -> bool:
     """Whether a support has a lower bound and no upper one, as a scale's has."""
     return hasattr(core(support), "lower_bound") and not hasattr(core(support), "upper_bound")
+
+
+def is_unit_interval(support: Any) -> bool:
+    return core(support) is constraints.unit_interval
 
 
 def has_bounds(support: Constraint | None) -> bool:
@@ -65,10 +70,12 @@ def unmixed(support: Any) -> Constraint:
 
 def bijection(support: Constraint) -> Transform:
     """Torch's ``biject_to``, extended to the mixtures and matrices that it leaves out."""
+    inner = core(support)
     try:
-        return biject_to(unmixed(support))
+        transform = biject_to(unmixed(support))
+        is_correlation = isinstance(inner, type(corr_matrix))
+        return ComposeTransform([transform, _UnitDiagonal()]) if is_correlation else transform
     except NotImplementedError:
-        inner = core(support)
         if not isinstance(inner, (*_DEFINITE, type(constraints.lower_cholesky))):
             raise
     transform = _CholeskyEntries(squared=isinstance(inner, _DEFINITE))
@@ -128,6 +135,25 @@ class Rounding(Transform):
 
     def log_abs_det_jacobian(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(x)
+
+
+class _UnitDiagonal(Transform):
+    """Makes a correlation matrix's diagonal exact, so that its rounding is not taken for spread."""
+
+    bijective = True
+    domain = codomain = corr_matrix
+
+    def with_cache(self, cache_size: int = 1) -> Transform:
+        return _UnitDiagonal(cache_size)
+
+    def _call(self, x: torch.Tensor) -> torch.Tensor:
+        return x.masked_fill(torch.eye(x.size(-1), dtype=torch.bool, device=x.device), 1.0)
+
+    def _inverse(self, y: torch.Tensor) -> torch.Tensor:
+        return y
+
+    def log_abs_det_jacobian(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(x.shape[:-2])
 
 
 class _CholeskyEntries(Transform):

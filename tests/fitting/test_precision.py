@@ -101,6 +101,23 @@ def test_a_posterior_narrower_than_its_dtype_is_named():
         dg.fit(model, 1e6 + torch.randn(2000), refine=False)
 
 
+def test_the_diagonal_of_a_correlation_matrix_is_no_narrow_posterior():
+    def model():
+        pyro.sample("omega", dist.LKJ(3, torch.tensor([2.0, 2.0])).to_event(1))
+
+    result = quiet_fit(model, seed=0)
+    omega = result.draws(4000)["omega"]
+    assert result.reliable and (omega.diagonal(0, -2, -1) == 1).all()
+    # A correlation is a Beta(5/2, 5/2) on (-1, 1).
+    assert float(omega[:, :, 2, 1].std()) == pytest.approx(6**-0.5, rel=0.05)
+
+
+@pytest.mark.parametrize(("concentration", "is_cut_off"), [(0.01, True), (0.3, False)])
+def test_a_probability_with_mass_beyond_float64_is_named(concentration, is_cut_off):
+    result = quiet_fit(lambda: pyro.sample("p", dist.Beta(concentration, concentration)), seed=0)
+    assert any("cuts off the posterior of 'p'" in each for each in result.problems) == is_cut_off
+
+
 def test_peaks_of_rounding_noise_are_no_modes():
     def model(y):
         size = pyro.sample("log_size", dist.Normal(10.0, 10.0)).exp()

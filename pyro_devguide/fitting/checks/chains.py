@@ -26,7 +26,7 @@ _OVERFLOWING = (
 
 def run_problems(chains: Chains) -> list[str]:
     """Those of a run whose length the user chose. Only a gross shortfall counts."""
-    problems, steps = _divergences(chains), chains.outcomes().n_steps
+    problems, steps = _divergences(chains) + _cut_off(chains), chains.outcomes().n_steps
     if chains.count < _FEWEST_DRAWS:
         return problems
     mixing, settings = chains.verdict().mixing, chains.settings
@@ -83,7 +83,7 @@ def chain_problems(chains: SupervisedChains) -> list[str]:
             f"Before the step size was cut, {chains.plan.dropped_divergences:,} draws diverged at "
             f"{_place(chains, chains.dropped)}, so the chains may miss {_NARROW}"
         )
-    return problems
+    return problems + _cut_off(chains)
 
 
 def _divergences(chains: Chains) -> list[str]:
@@ -94,6 +94,19 @@ def _divergences(chains: Chains) -> list[str]:
         f"{_place(chains, chains.points()[diverging])}, so the chains miss "
         f"{_OVERFLOWING if chains.overflowed else _NARROW}"
     ]
+
+
+def _cut_off(chains: Chains) -> list[str]:
+    """The problem of probabilities whose posterior goes on past the last float64 below 1."""
+    draws, crowded = chains.sites(), []
+    for name in chains.target.probabilities():
+        shares = (1 - draws[name] < THRESHOLDS.near_one).float().mean((0, 1))
+        if (shares > THRESHOLDS.share_near_one).any():
+            crowded.append(name)
+    return [
+        f"Rounding cuts off the posterior of {listed(crowded)}, much of which is too near 1 for "
+        "float64. Give the prior larger concentrations, or sample the logit."
+    ] * bool(crowded)
 
 
 def _blamed(chains: Chains, badness: np.ndarray, limit: float) -> str:
