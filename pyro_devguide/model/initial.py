@@ -60,7 +60,8 @@ def initial_value(init_fn: Callable[[Any], Any], msg: Any) -> tuple[torch.Tensor
         )
     value = given.detach() if isinstance(given, torch.Tensor) else torch.tensor(given)
     is_custom = _pyro.is_custom_init(given)
-    if not is_custom and value.isinf().any():  # Pyro takes a half-Cauchy's mean for a start.
+    # Pyro takes a half-Cauchy's mean for a start.
+    if not (is_custom or value.is_meta) and value.isinf().any():
         value = value.where(~value.isinf(), init_to_origin(site))
     if not is_custom and not is_half(place.dtype):
         place = Place.of(value)

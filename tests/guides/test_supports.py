@@ -291,3 +291,10 @@ def test_a_mixture_prior_is_fitted(family, component):
     for _ in range(800):
         svi.step(y)
     torch.testing.assert_close(guide.median(y)["level"], y, rtol=0, atol=0.05)
+
+
+def test_starting_values_are_not_read_on_a_device_that_has_none():
+    zero = torch.zeros((), device="meta")
+    guide = dg.AutoNormal(lambda: pyro.sample("z", dist.Normal(zero, zero + 1)))
+    with pyro.validation_enabled(False):
+        assert guide()["z"].is_meta
