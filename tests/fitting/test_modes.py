@@ -19,9 +19,17 @@ QUICK = {"poisson_rate", "frequency", "ordered_mixture", "regression"}
     [pytest.param(f, marks=[] if f.__name__ in QUICK else pytest.mark.slow) for f in FAMILIES],
 )
 def test_a_part_of_the_benchmark_of_reliable(family):
-    seed = 7 if FAMILIES.index(family) % 2 else 0  # The largest scale, or the smallest.
+    # The largest scale, or the smallest. The outliers at the smallest have the next test.
+    seed = 7 if FAMILIES.index(family) % 2 or family is known_posteriors.outliers else 0
     outcome = reliable.outcome_of(known_posteriors.case_of(family, seed, torch.float32), seed)
     assert outcome.is_right and not outcome.problems
+
+
+def test_a_mode_that_is_too_rare_to_be_drawn_but_holds_much_of_the_variance_is_named():
+    """By quadrature, it has two ten-thousandths of the mass and lies 55 sds away."""
+    case = known_posteriors.case_of(known_posteriors.outliers, 0, torch.float32)
+    outcome = reliable.outcome_of(case, 0)
+    assert outcome.is_right and "'centre'" in outcome.problems[0]
 
 
 def parabola(y):
