@@ -186,8 +186,11 @@ def _check_sites(survey: Survey) -> None:
         raise ValueError("The model has no continuous latent site, so it has no vector.")
 
 
-def _check_structure(joint: Joint) -> None:
-    """Raise for shapes that do not fit their plates, and count the elements of a run."""
+def _check_structure(joint: Joint) -> bool:
+    """Raise for shapes that do not fit their plates, and count the elements of a run.
+
+    False if the point ends the run early, so that guards must cover what it has not read.
+    """
     point = joint.unpacker.start().requires_grad_()
     run = partial(joint.run, point, *next(iter(joint.parts())).tensors)
     lax = {"validate_distributions_pyro": False, "validate_distributions_torch": False}
@@ -198,6 +201,8 @@ def _check_structure(joint: Joint) -> None:
         suppress(FloatingPointError, torch.linalg.LinAlgError),
     ):
         joint.elements += elements_saved(run)
+        return True
+    return False
 
 
 def _rebuilt(kind: Any, model: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

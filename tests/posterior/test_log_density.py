@@ -203,3 +203,25 @@ def test_it_leaves_the_generator_alone():
 def test_errors_name_their_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call(dg.LogDensity(rate, torch.tensor(2.0)))
+
+
+def test_a_value_that_is_read_after_the_start_fails_is_followed():
+    class Settings:
+        def __init__(self):
+            self.shift = 0.0
+
+    class Tilted(dist.Normal):
+        def log_prob(self, value):
+            if pyro.settings.get("validate_infer") and self.loc < 2:  # As at the start.
+                raise FloatingPointError("a check that only validation makes")
+            return settings.shift * self.loc
+
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 0.1))
+        pyro.sample("y", Tilted(z, 1.0), obs=torch.tensor(0.0))
+
+    settings = Settings()
+    density, point = dg.LogDensity(model), torch.tensor([3.0])
+    before = density(point)
+    settings.shift = 1.0
+    torch.testing.assert_close(density(point) - before, torch.tensor(3.0))

@@ -103,10 +103,12 @@ def _cut_off(chains: Chains) -> list[str]:
         shares = (1 - draws[name] < THRESHOLDS.near_one).float().mean((0, 1))
         if (shares > THRESHOLDS.share_near_one).any():
             crowded.append(name)
+    if not crowded:
+        return []
     return [
         f"Rounding cuts off the posterior of {listed(crowded)}, much of which is too near 1 for "
         "float64. Give the prior larger concentrations, or sample the logit."
-    ] * bool(crowded)
+    ]
 
 
 def _blamed(chains: Chains, badness: np.ndarray, limit: float) -> str:
